@@ -1,0 +1,1 @@
+"""How the public functions check their arguments, and pass them through `jit`."""

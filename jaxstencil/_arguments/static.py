@@ -1,0 +1,46 @@
+"""Passes values that are not arrays through `jit` as they are."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+_TRACED = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, float, complex, np.inexact)
+
+
+def is_traced(leaf: Any) -> bool:
+    """Ints stay static, so that they can be offsets and loop bounds."""
+    return isinstance(leaf, _TRACED)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """Carries a value through `jit` untraced. The type tells 1 from True, which are equal."""
+
+    value: Any
+    kind: type
+
+
+def wrap_static(tree: Any) -> Any:
+    def wrap(leaf: Any) -> Any:
+        if is_traced(leaf):
+            return leaf
+        try:
+            hash(leaf)
+        except TypeError:
+            raise TypeError(
+                f"An argument holds {leaf!r}, which is neither an array nor hashable. Pass arrays "
+                "and numbers, or register its type as a pytree."
+            ) from None
+        return Static(leaf, type(leaf))
+
+    return jax.tree.map(wrap, tree)
+
+
+def unwrap_static(tree: Any) -> Any:
+    is_static = lambda node: isinstance(node, Static)
+    return jax.tree.map(lambda x: x.value if is_static(x) else x, tree, is_leaf=is_static)

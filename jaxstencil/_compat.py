@@ -1,0 +1,233 @@
+"""Every difference between JAX versions, and every use of JAX's private state."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax._src import config as private_config
+from jax._src import core as private_core
+from jax._src import effects, source_info_util
+from jax._src.array import ArrayImpl
+from jax._src.interpreters import ad, batching
+from jax.extend import core, linear_util
+from jax.interpreters import partial_eval
+
+# The exact type of an array that is not traced, which is quicker to test for than `jax.Array`.
+ConcreteArray = ArrayImpl
+
+# Its `value` is quicker to read than `jax.config.jax_disable_jit`.
+disable_jit = private_config.disable_jit
+
+_JAX_PRIMITIVES = {
+    value.name: value
+    for module in (core.primitives, lax)
+    for name, value in vars(module).items()
+    if name.endswith("_p") and isinstance(value, core.Primitive)
+}
+_CALL_PARAMS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "call": "call_jaxpr",
+    "remat2": "jaxpr",
+}
+
+
+def jax_primitive(name: str) -> core.Primitive | None:
+    """JAX's own primitive of that name, if this version exports one."""
+    return _JAX_PRIMITIVES.get(name)
+
+
+def operation_name(primitive: core.Primitive) -> str:
+    """A key for tables, under which a user's primitive cannot pass for any other."""
+    public = _JAX_PRIMITIVES.get(primitive.name)
+    if public is primitive or (public is None and _is_private(primitive)):
+        return primitive.name
+    return f"{primitive.name}#{id(primitive)}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_private(primitive: core.Primitive) -> bool:
+    """Whether it is defined inside JAX, or in this package."""
+    return any(
+        id(primitive) in map(id, list(vars(module).values()))
+        for name, module in reversed(list(sys.modules.items()))
+        if name.startswith(("jax._src.", "jaxstencil."))
+    )
+
+
+def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """Apply an equation's primitive to new arguments."""
+    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def closed(jaxpr: Any) -> core.ClosedJaxpr:
+    """Some parameters hold open jaxprs, in versions that tell the two kinds apart."""
+    return jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else core.ClosedJaxpr(jaxpr, ())
+
+
+def called_jaxpr(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
+    """The body of a call that can be inlined with no change to values or derivatives."""
+    param = _CALL_PARAMS.get(eqn.primitive.name)
+    return None if param is None else closed(eqn.params[param])
+
+
+def expansion(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+    """How JAX computes one of its high-level operations, from flat operands to flat results."""
+    if eqn.primitive.name != "call_hi_primitive":
+        return None
+    return lambda *operands: eqn.primitive.to_lojax(*operands, **eqn.params)
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def jit_of_primitive(primitive: core.Primitive, params: dict[str, Any]) -> Callable[..., Any]:
+    """A compiled call of one primitive, which is how it runs eagerly."""
+
+    def call(*arrays: Any) -> Any:
+        return primitive.bind(*arrays, **params)
+
+    call.__name__ = call.__qualname__ = primitive.name
+    # Without this, `debug_nans` looks for the cause by running `call` eagerly, which never ends.
+    call._apply_primitive = True  # type: ignore[attr-defined]
+    return jax.jit(call)
+
+
+def make_jaxpr(fun: Callable[..., Any], *args: Any, return_shape: bool = False) -> Any:
+    """Trace `fun` with its loops and branches intact, which `jax.disable_jit` would unroll."""
+    with jax.disable_jit(False):
+        return jax.make_jaxpr(fun, return_shape=return_shape)(*args)  # type: ignore[call-overload]
+
+
+def current_trace() -> Any:
+    with core.take_current_trace() as trace:
+        return trace
+
+
+def is_top_level() -> bool:
+    """Whether no transformation is in progress in this thread."""
+    return private_core.trace_state_clean()
+
+
+def is_under_transformation() -> bool:
+    """Also in a custom derivative rule, which an eager `grad` runs as if at the top level."""
+    names = source_info_util.current_name_stack().stack
+    # Each eager insert asks, so this takes as few calls as it can.
+    return private_core.trace_ctx.trace not in (private_core.eval_trace, None) or (
+        bool(names) and any(isinstance(name, source_info_util.Transform) for name in names)
+    )
+
+
+def is_of_current_trace(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer) and array._trace is core.find_top_trace(())
+
+
+@contextlib.contextmanager
+def in_trace(trace: Any) -> Iterator[None]:
+    with core.set_current_trace(trace):
+        yield
+
+
+def ignoring_varying_axes() -> contextlib.AbstractContextManager[Any]:
+    """Trace code that is local to a device without tracking which values vary between devices."""
+    return private_config._check_vma(False)
+
+
+def is_exporting(ctx: Any) -> bool:
+    return bool(ctx.module_context.lowering_parameters.for_export)
+
+
+def is_partitioned_by_xla(ctx: Any) -> bool:
+    """Whether XLA may split this operation over devices, which it cannot do to a custom call."""
+    context = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        return any(
+            size > 1 for name, size in context.mesh.shape.items() if name not in context.manual_axes
+        )
+    return getattr(context, "num_devices", 1) > 1
+
+
+def register_dce(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(used_results, eqn)` gives the operands used, and a smaller equation or None."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def jvp_jaxpr(
+    jaxpr: core.ClosedJaxpr, perturbed: Sequence[bool], instantiate: Sequence[bool] | bool = False
+) -> tuple[core.ClosedJaxpr, list[bool]]:
+    """From inputs and their nonzero tangents to outputs and theirs, and which those are."""
+    return ad.jvp_jaxpr(jaxpr, list(perturbed), instantiate)
+
+
+def batch_jaxpr(
+    jaxpr: core.ClosedJaxpr,
+    axis_data: Any,
+    batched: Sequence[bool],
+    instantiate: Sequence[bool] | bool = False,
+) -> tuple[core.ClosedJaxpr, list[bool]]:
+    """With a leading axis on the `batched` inputs, and which outputs then have one."""
+    return batching.batch_jaxpr(jaxpr, axis_data, batched, instantiate)
+
+
+def axis_of_effect(effect: Any) -> Any:
+    """A collective's "effect" only records the name of its axis. Any other effect gives None."""
+    return effect.name if isinstance(effect, private_core.NamedAxisEffect) else None
+
+
+def is_stateful(effect: Any) -> bool:
+    """References and `checkify` errors. JAX's passes that remove them know only its own loops."""
+    references = effects.JaxprInputEffect, private_core.InternalMutableArrayEffect
+    return isinstance(effect, references) or any(
+        kind.__name__ == "ErrorEffect" for kind in type(effect).__mro__
+    )
+
+
+def map_rule_jaxprs(
+    eqn: core.JaxprEqn, transform: Callable[[core.ClosedJaxpr], core.ClosedJaxpr]
+) -> dict[str, Any]:
+    """Replacements for the parameters that trace a custom JVP rule or forward rule on demand."""
+
+    def wrapped(thunk: Any) -> Any:
+        def trace(*zeros: bool) -> tuple[Any, ...]:
+            jaxpr, consts, *rest = thunk.call_wrapped(*zeros)
+            with_consts = jaxpr.replace(constvars=(), invars=[*jaxpr.constvars, *jaxpr.invars])
+            new, count = transform(closed(with_consts)).jaxpr, len(jaxpr.constvars)
+            new = new.replace(constvars=new.invars[:count], invars=new.invars[count:])
+            return new, consts, *rest
+
+        return linear_util.wrap_init(trace, debug_info=thunk.debug_info)
+
+    names = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk"} & eqn.params.keys()
+    return {name: wrapped(eqn.params[name]) for name in names}
+
+
+def wrap_backward_rule(
+    eqn: core.JaxprEqn, decorate: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> dict[str, Any]:
+    """A replacement for the parameter that holds a custom backward rule, if there is one."""
+    if eqn.primitive.name not in ("custom_vjp_call", "custom_lin"):
+        return {}
+    rule = eqn.params["bwd"]
+    return {"bwd": linear_util.wrap_init(decorate(rule.call_wrapped), debug_info=rule.debug_info)}
+
+
+def all_params(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """With `jax_remat3` and its kin, an equation keeps its parameters in an object."""
+    params = getattr(eqn.params.get("_prim"), "params", eqn.params)
+    return {name: getattr(x, "jaxpr", x) if name == "traced" else x for name, x in params.items()}
+
+
+def display_name(eqn: core.JaxprEqn) -> str:
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
