@@ -1,0 +1,1 @@
+"""What a stencil computes, and the kernels derived from it. Nothing here runs one."""

@@ -1,0 +1,45 @@
+"""The representation of a loop over time steps."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from jaxstencil._graph import Step
+from jaxstencil._kernel.kernel import Kernel
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """How a step's jaxpr, which maps `(*consts, *carry, *x)` to `(*carry, *y)`, is repeated.
+
+    The number of steps, `count`, is an operand, and is at most `length`. Step `i` takes row `i` of
+    the `xs` and gives row `i` of the `ys`, whose rows from `count` on are zero. Only a loop with no
+    `xs` and no `ys` may have no `length`. `progress` labels a progress bar.
+    """
+
+    consts: int = 0
+    carries: int = 0
+    length: int | None = None
+    reverse: bool = False
+    checkpoints: int | None = None
+    progress: str | None = None
+
+    def inputs(self, values: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        carry, xs = self.outputs(values[self.consts :])
+        return list(values[: self.consts]), carry, xs
+
+    def outputs(self, values: Sequence[T]) -> tuple[list[T], list[T]]:
+        return list(values[: self.carries]), list(values[self.carries :])
+
+    def but(self, **changes: Any) -> Loop:
+        return dataclasses.replace(self, **changes)
+
+
+def kernel_of(step: Step | None) -> Kernel | None:
+    """None unless the step is a stencil."""
+    kernel = step.eqn.params.get("kernel") if step and step.name == "stencil" else None
+    return kernel if isinstance(kernel, Kernel) else None
