@@ -1,0 +1,1 @@
+"""The back ends, and the registry that chooses between them."""

@@ -1,0 +1,283 @@
+"""Which back ends lower which primitives, and the choice between them."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from jaxstencil import _compat, _meshes
+from jaxstencil._kernel.placement import backend_name
+
+Rule = Callable[..., Any]
+
+# What "auto" tries before "xla". A back end is listed only where it was measured to be no slower.
+_PREFERRED = {"cpu": ("llvm",)}
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+INSTALL_TRITON = "To install Triton, run `pip install 'jaxstencil[triton]' 'jax[cuda13]'`"
+_OFF_PLATFORM_HINTS = {
+    "triton": f". {INSTALL_TRITON}; backend='triton_interpreter' runs the same code with no GPU"
+}
+
+
+class Unsupported(ValueError):
+    """Raised by a lowering rule to decline, and by a named back end that has declined."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lowering:
+    rule: Rule
+    platforms: tuple[str, ...] | None
+
+
+_lowerings: dict[core.Primitive, dict[str, _Lowering]] = {}
+_spreaders: dict[core.Primitive, Rule] = {}
+_notes: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("notes", default=None)
+_has_fallback = contextvars.ContextVar("has_fallback", default=False)
+
+
+def register_lowering(
+    primitive: core.Primitive,
+    backend: str,
+    rule: Rule,
+    *,
+    platforms: str | Iterable[str] | None = None,
+) -> None:
+    """Make `backend` run `primitive` as `rule(*arrays, **params)`, which is traceable JAX.
+
+    `platforms` limits it to some of "cpu", "cuda", "rocm" and "tpu".
+    """
+    table = _table(primitive)
+    if not isinstance(backend, str) or backend in ("", "auto"):
+        raise ValueError(f"backend must be a name other than 'auto', got {backend!r}.")
+    if not callable(rule):
+        raise TypeError(f"rule must be a function of (*arrays, **params), got {rule!r}.")
+    if backend in table:
+        raise ValueError(
+            f"{primitive.name} already has a lowering for backend {backend!r}. Register under a "
+            "new name, and use get_lowering to delegate to this one."
+        )
+    names = None
+    if platforms is not None:
+        names = (platforms,) if isinstance(platforms, str) else tuple(platforms)
+        if not names or not set(names) <= set(_PLATFORMS):
+            raise ValueError(f"platforms must be among {_PLATFORMS}, got {platforms!r}.")
+    table[backend] = _Lowering(rule, names)
+
+
+def get_lowering(primitive: core.Primitive, backend: str) -> Rule:
+    """The rule with which `backend` runs `primitive`."""
+    if backend not in _table(primitive):
+        raise ValueError(_unknown_backend(primitive, backend, ()))
+    return _table(primitive)[backend].rule
+
+
+def lazy_rule(module: str, name: str = "lower") -> Rule:
+    """A rule in `jaxstencil._lowering.<module>`, which is imported on first use."""
+
+    def rule(*arrays: Any, **params: Any) -> Any:
+        imported = importlib.import_module(f"jaxstencil._lowering.{module}")
+        return getattr(imported, name)(*arrays, **params)
+
+    return rule
+
+
+def register_xla(primitive: core.Primitive, module: str, name: str = "lower") -> None:
+    register_lowering(primitive, "xla", lazy_rule(module, name))
+
+
+def register_llvm(primitive: core.Primitive, module: str, name: str = "lower") -> None:
+    register_lowering(primitive, "llvm", lazy_rule(module, name), platforms="cpu")
+
+
+def register_triton(primitive: core.Primitive, module: str, name: str = "lower") -> None:
+    """Register `name(*arrays, interpret, **params)` from `module`, compiled and interpreted."""
+    rule = lazy_rule(module, name)
+    compiled, interpreted = (functools.partial(rule, interpret=flag) for flag in (False, True))
+    register_lowering(primitive, "triton", compiled, platforms="cuda")
+    register_lowering(primitive, "triton_interpreter", interpreted)
+
+
+def check_backend_name(primitive: core.Primitive, backend: str) -> None:
+    if backend != "auto" and not (isinstance(backend, str) and backend in _table(primitive)):
+        raise ValueError(_unknown_backend(primitive, backend, ("auto",)))
+
+
+def backends_of(primitive: core.Primitive) -> tuple[str, ...]:
+    return tuple(_table(primitive))
+
+
+def define_primitive(name: str, *, multiple_results: bool = True) -> core.Primitive:
+    """A primitive that runs, eagerly or compiled, on the back end in its `backend` parameter.
+
+    Its other parameters must be hashable, and are passed on to the back end's rule.
+    """
+    primitive = core.Primitive(name)
+    primitive.multiple_results = multiple_results
+    _lowerings[primitive] = {}
+
+    @functools.lru_cache(maxsize=64)
+    def compiled(**params: Any) -> Callable[..., Any]:
+        return _compat.jit_of_primitive(primitive, params)
+
+    def run_eagerly(*arrays: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(**params)(*arrays)
+
+    primitive.def_impl(run_eagerly)
+    mlir.register_lowering(primitive, functools.partial(_lower, primitive, "other"))
+    for platform in _PLATFORMS:
+        rule = functools.partial(_lower, primitive, platform)
+        mlir.register_lowering(primitive, rule, platform=platform)
+    return primitive
+
+
+@dataclasses.dataclass(frozen=True)
+class Occasion:
+    """Where a primitive is being lowered. `run_whole(*arrays)` leaves any splitting to XLA."""
+
+    run_whole: Rule
+    has_many_devices: bool
+    result_types: Sequence[Any]
+
+
+def spread_with(primitive: core.Primitive, rule: Rule) -> None:
+    """Let `rule(occasion, *arrays, backend, **params)` divide the work between devices."""
+    _spreaders[primitive] = rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    backend: str
+    results: Any
+    passed_over: dict[str, str]
+
+
+def run(
+    primitive: core.Primitive,
+    backend: str,
+    platform: str,
+    arrays: Sequence[Any],
+    params: dict[str, Any],
+) -> Choice:
+    """Trace the first rule that accepts, out of those that `backend` allows."""
+    table = _table(primitive)
+    preferred = [name for name in _PREFERRED.get(platform, ()) if name in table]
+    candidates = [*preferred, "xla"] if backend == "auto" else [backend]
+    passed_over: dict[str, str] = {}
+    for name in candidates:
+        lowering = table[name]
+        token = _has_fallback.set(name != candidates[-1])
+        try:
+            if lowering.platforms is not None and platform not in lowering.platforms:
+                where, hint = " and ".join(lowering.platforms), _OFF_PLATFORM_HINTS.get(name, "")
+                raise Unsupported(f"it runs on {where}, not {platform}{hint}")
+            return Choice(name, lowering.rule(*arrays, **params), passed_over)
+        except Unsupported as declined:
+            if name == candidates[-1]:
+                fix = "" if name == "xla" else " Use backend='auto' or backend='xla'."
+                raise Unsupported(
+                    f"backend={name!r} cannot run this {primitive.name}: {declined}.{fix}"
+                ) from declined
+            passed_over[name] = str(declined)
+            (_notes.get() or []).clear()
+        finally:
+            _has_fallback.reset(token)
+    raise AssertionError("the last candidate either returns or raises")
+
+
+def prefer_another(reason: str) -> None:
+    """Decline if "auto" chose this rule. A back end that was asked for by name goes on."""
+    if _has_fallback.get():
+        raise Unsupported(reason)
+
+
+@contextlib.contextmanager
+def collect_notes() -> Iterator[list[str]]:
+    notes: list[str] = []
+    token = _notes.set(notes)
+    try:
+        yield notes
+    finally:
+        _notes.reset(token)
+
+
+def note(schedule: object) -> None:
+    """Tell `explain` how a rule has scheduled its work."""
+    if (notes := _notes.get()) is not None:
+        notes.append(str(schedule))
+
+
+def default_platform() -> str:
+    """The platform that an uncommitted computation is compiled for."""
+    device = jax.config.jax_default_device
+    platform = getattr(device, "platform", device) or jax.default_backend()
+    if platform != "gpu":
+        return platform
+    return "rocm" if "rocm" in jax.devices("gpu")[0].client.platform_version else "cuda"
+
+
+def _lower(
+    primitive: core.Primitive, platform: str, ctx: Any, *operands: Any, backend: Any, **params: Any
+) -> Any:
+    is_partitioned = _compat.is_partitioned_by_xla(ctx)
+    # An exported program outlives the code that this process generates, and XLA gathers the
+    # operands of a custom call onto every device.
+    name = backend_name(backend)
+    name = "xla" if name == "auto" and (_compat.is_exporting(ctx) or is_partitioned) else name
+    if name == "llvm" and _compat.is_exporting(ctx):
+        raise Unsupported(
+            f"backend='llvm' cannot export this {primitive.name}, since its code lives in this "
+            "process. Use backend='auto' or backend='xla'."
+        )
+
+    def checked(*arrays: Any) -> list[Any]:
+        choice = run(primitive, name, platform, arrays, params)
+        results = jax.tree.leaves(choice.results)
+        got, expected = _signature(map(jax.typeof, results)), _signature(ctx.avals_out)
+        if got != expected:
+            raise TypeError(
+                f"The {choice.backend!r} rule for {primitive.name} returned {got}, "
+                f"where {expected} was expected."
+            )
+        return results
+
+    def spread(*arrays: Any) -> list[Any]:
+        if primitive not in _spreaders:
+            return checked(*arrays)
+        occasion = Occasion(checked, is_partitioned, ctx.avals_out)
+        return _spreaders[primitive](occasion, *arrays, backend=backend, **params)
+
+    # Rules see one device's arrays, so they need not track which values vary between devices.
+    local = ctx.replace(avals_in=[_meshes.unvarying(aval) for aval in ctx.avals_in])
+    results = mlir.lower_fun(spread, multiple_results=True)(local, *operands)
+    if local.tokens_out is not None and ctx.tokens_out is None:
+        ctx.set_tokens_out(local.tokens_out)
+    return results
+
+
+def _signature(avals: Iterable[Any]) -> list[str]:
+    return [f"{aval.dtype}{list(aval.shape)}" for aval in avals]
+
+
+def _table(primitive: core.Primitive) -> dict[str, _Lowering]:
+    if primitive not in _lowerings:
+        raise TypeError(
+            f"primitive must be one of those in jaxstencil.extend, got {primitive!r}. To use "
+            "another primitive inside kernels, call register_op or register_decomposition."
+        )
+    return _lowerings[primitive]
+
+
+def _unknown_backend(primitive: core.Primitive, backend: Any, also: tuple[str, ...]) -> str:
+    names = ", ".join(map(repr, (*also, *_table(primitive))))
+    return f"backend must be one of {names} for {primitive.name}, got {backend!r}."

@@ -1,0 +1,1 @@
+"""The scalar programs that every code generator starts from."""

@@ -1,0 +1,1 @@
+"""Lowerings to plain JAX operations."""
