@@ -1,0 +1,1 @@
+"""Lowerings to vector code for the host CPU."""

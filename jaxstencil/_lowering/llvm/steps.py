@@ -1,0 +1,36 @@
+"""A loop over time steps, with several steps in each pass over memory."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from jax.extend import core
+
+from jaxstencil._kernel.loop import Loop
+from jaxstencil._lowering import registry
+from jaxstencil._lowering.llvm import host
+from jaxstencil._lowering.llvm.emit import check_size
+from jaxstencil._lowering.llvm.wavefront import passes, schedule
+from jaxstencil._lowering.llvm.wavefront.layout import Geometry
+from jaxstencil._lowering.llvm.wavefront.stage import Stage
+from jaxstencil._lowering.pipeline import build
+from jaxstencil._lowering.pipeline.roles import Roles
+from jaxstencil._lowering.pipeline.surround import run_fused
+from jaxstencil._lowering.registry import Unsupported
+
+
+def lower(count: Any, *arrays: Any, jaxpr: core.ClosedJaxpr, loop: Loop) -> list[Any]:
+    roles = Roles(jaxpr, loop, backends=("auto", "llvm"))
+    plan = build.plan(roles, "llvm")
+    pipeline = plan.pipeline
+    geometry = Geometry(pipeline, host.target().lanes(field.dtype for field in pipeline.homes))
+    if any(reading.kept > len(geometry.outer) for reading in pipeline.readings):
+        raise Unsupported("the step sums a field and keeps an axis that its stencils move along")
+    stages = [Stage(geometry, fields) for fields in pipeline.stages]
+    check_size([node for stage in stages for node in stage.nodes])
+    operations = check_size([node for stage in stages for node in stage.inside])
+    layout = schedule.choose(geometry, operations, loop.length)
+    registry.note(layout)
+    run = functools.partial(passes.run, layout, stages)
+    return run_fused(roles, plan.feeds, plan.read, run, count, arrays, loop)

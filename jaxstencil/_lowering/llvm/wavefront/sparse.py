@@ -1,0 +1,86 @@
+"""Sources and readings that touch a few cells of a slice, or reduce it to a number."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxstencil._lowering.llvm.builder import I64, Code, Int
+from jaxstencil._lowering.llvm.memory import Memory
+from jaxstencil._lowering.llvm.wavefront.layout import Geometry
+from jaxstencil._lowering.llvm.wavefront.tile import Box, Cell, Tile
+
+
+def index_by_slice(geometry: Geometry, cells: Any) -> list[Any]:
+    """The arrays of a `PointIndex`. Points at the same cell keep their order."""
+    per_slice = math.prod(geometry.shape[axis] for axis in geometry.inner)
+    order = jnp.argsort(cells, stable=True)
+    firsts = jnp.arange(math.prod(geometry.shape) // per_slice + 1, dtype=cells.dtype) * per_slice
+    return [jnp.searchsorted(cells[order], firsts), cells[order], order]
+
+
+@dataclasses.dataclass(frozen=True)
+class PointIndex:
+    """Slice `s` holds the points numbered `numbers[starts[s] : starts[s + 1]]`, at `cells`."""
+
+    starts: Memory
+    cells: Memory
+    numbers: Memory
+
+    @contextlib.contextmanager
+    def each(
+        self, tile: Tile, memory: Memory, where: Cell, box: Box
+    ) -> Iterator[tuple[Int, Memory]]:
+        """Loop over the points of a slice that are in `box`: their numbers and their places."""
+        code, geometry = tile.code, tile.layout.geometry
+        number = code.int(0)
+        for axis in sorted(where):
+            number = number * geometry.shape[axis] + tile.in_grid(axis, where[axis])
+        sizes = [geometry.shape[axis] for axis in geometry.inner]
+        with contextlib.ExitStack() as loops:
+            ends = _index(self.starts + number), _index(self.starts + number + 1)
+            k = loops.enter_context(code.loop(*ends))
+            place = code.unravel(_index(self.cells + k) % math.prod(sizes), sizes)
+            for axis, index, size in zip(geometry.inner, place, sizes):
+                # A tile that overlaps itself round a periodic axis holds a point more than once.
+                start, stop = box[axis]
+                copy = loops.enter_context(
+                    code.loop(start + (index - start).modulo(size), stop, size)
+                )
+                memory = tile.at(memory, {axis: copy})
+            yield _index(self.numbers + k), memory
+
+
+def write(op: str, target: Memory, source: Memory) -> None:
+    value = source.load_scalar()
+    target.store_scalar(value if op == "set" else _combine(op, target, target.load_scalar(), value))
+
+
+def add_total(tile: Tile, memory: Memory, where: Cell, total: Memory) -> None:
+    """Add the tile's own cells of a slice to `total`."""
+    code, geometry = tile.code, tile.layout.geometry
+    lanes, (start, stop) = geometry.lanes, tile.owned[geometry.last]
+    sums = code.variable(code.constant(0, memory.dtype, lanes))
+    with tile.rows(tile.owned, where) as index, code.loop(start, stop, lanes) as x:
+        vector = (tile.at(memory, index) + x).load(lanes, code.lanes_between(None, stop - x, lanes))
+        sums.set(_combine("add", memory, sums.get(), vector))
+    vector = sums.get()
+    while (half := vector.type.count // 2) > 0:
+        halves = (code.shuffle(vector, vector, range(k, k + half)) for k in (0, half))
+        vector = _combine("add", memory, *halves)
+    total.store(_combine("add", memory, total.load(1), vector))
+
+
+def _combine(op: str, like: Memory, x: Any, y: Any) -> Any:
+    instruction = {"f": "f" + op, "b": "or_"}.get(like.dtype.kind, op)
+    return getattr(like.code, instruction)(x, y)
+
+
+def _index(memory: Memory) -> Int:
+    code: Code = memory.code
+    return code.int(code.sext(memory.load_scalar(), I64))
