@@ -1,0 +1,1 @@
+"""Generates Triton source. Only `cuda` and `interpreter` import Triton itself."""
