@@ -1,0 +1,1 @@
+"""The primitives, one to a file, each with its transformation rules."""

@@ -1,0 +1,95 @@
+"""The stencil primitive. Its batched form, its tangent and its adjoint are stencils again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching
+
+from jaxstencil import _meshes
+from jaxstencil._kernel import adjoint, derive
+from jaxstencil._kernel.kernel import Kernel
+from jaxstencil._kernel.placement import Placed, Placement, backend_name, without_types
+from jaxstencil._lowering import registry
+from jaxstencil._primitives.batch_axes import mapped_first
+from jaxstencil._primitives.sharded import stencil as sharded
+from jaxstencil._primitives.tangents import is_nonzero, zero_tangent
+
+stencil_p = registry.define_primitive("stencil")
+
+
+def apply_kernel(kernel: Kernel, arrays: Sequence[Any], *, backend: str | Placed) -> list[Any]:
+    """Bind the primitive, so that no back end ever sees an empty domain."""
+    if 0 in kernel.shape or not kernel._body:
+        return [jnp.zeros(result.shape, result.dtype) for result in kernel._results]
+    return stencil_p.bind(*_meshes.vary_together(arrays), kernel=kernel, backend=backend)
+
+
+def _abstract_eval(*avals: Any, kernel: Kernel, backend: str | Placed) -> list[Any]:
+    results = [_meshes.result_aval(avals, x.shape, x.dtype) for x in kernel._results]
+    if (placement := Placement.of_types(kernel, avals)) is None:
+        return results
+    return [sharded.typed(x, kept, kernel, placement) for x, kept in zip(results, kernel._kept)]
+
+
+def _batch(
+    arrays: Sequence[Any], dims: Sequence[int | None], *, kernel: Kernel, backend: str | Placed
+) -> tuple[list[Any], list[int]]:
+    size = next(array.shape[dim] for array, dim in zip(arrays, dims) if dim is not None)
+    arrays = mapped_first(arrays, dims)
+    batched = derive.batch(kernel, size, [dim is not None for dim in dims])
+    results = apply_kernel(batched, arrays, backend=backend)
+    return results, [0] * len(results)
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, backend: str | Placed
+) -> tuple[list[Any], list[Any]]:
+    """The tangent stencil reads the primal operands again, so they are the only residuals."""
+    results = stencil_p.bind(*primals, kernel=kernel, backend=backend)
+    avals = [jax.typeof(primal) for primal in primals]
+    perturbed = [i for i, tangent in enumerate(tangents) if is_nonzero(tangent)]
+    result_tangents = [zero_tangent(result) for result in results]
+    if perturbed:
+        derived, used, covered = derive.tangent(kernel, avals, perturbed)
+        arrays = [*primals, *(tangents[i] for i in perturbed)]
+        computed = apply_kernel(derived, [arrays[i] for i in used], backend=backend)
+        for index, tangent in zip(covered, computed):
+            result_tangents[index] = tangent
+    return results, result_tangents
+
+
+def _transpose(
+    cotangents: Sequence[Any], *arrays: Any, kernel: Kernel, backend: str | Placed
+) -> list[Any]:
+    linear = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
+    avals = [x.aval if i in linear else jax.typeof(x) for i, x in enumerate(arrays)]
+    known = {i: array for i, array in enumerate(arrays) if i not in linear}
+    given = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
+
+    def transposed(backend: str | Placed, known: dict[int, Any], given: Any) -> dict[int, Any]:
+        operands = [known.get(i, aval) for i, aval in enumerate(avals)]
+        run = functools.partial(apply_kernel, backend=backend)
+        return adjoint.transpose(kernel, operands, linear, given, run)
+
+    if (placement := Placement.of_types(kernel, avals)) is None:
+        results = transposed(backend, known, given)
+    else:
+        # The adjoint's domain may have a rim, and then its shards are not even.
+        run = functools.partial(transposed, Placed(backend_name(backend), placement.automatic()))
+        results = without_types(run, placement.mesh, [x.sharding for x in avals], known, given)
+    return [results.get(i) for i in range(len(arrays))]
+
+
+stencil_p.def_abstract_eval(_abstract_eval)
+batching.primitive_batchers[stencil_p] = _batch
+ad.primitive_jvps[stencil_p] = _jvp
+ad.primitive_transposes[stencil_p] = _transpose
+registry.register_xla(stencil_p, "xla.stencil")
+registry.register_llvm(stencil_p, "llvm.stencil")
+registry.register_triton(stencil_p, "triton.stencil")
+registry.spread_with(stencil_p, functools.partial(sharded.spread, apply_kernel))
