@@ -1,0 +1,1 @@
+"""Rewrites of user functions into the primitives."""

@@ -1,0 +1,104 @@
+"""The boundary rules that users write, and their normal form."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dirichlet:
+    """The field equals `v` on the wall, half a cell outside. `v` may be an array along the wall."""
+
+    v: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Neumann:
+    """The field's outward slope is `g` per cell. `g` may be an array along the wall."""
+
+    g: Any
+
+
+Rule = str | Dirichlet | Neumann
+Sides = tuple[Rule, Rule]
+
+# Rules that say what becomes of a cell, where the others say what the cell reads.
+CELL_RULES = ("skip", "keep", "valid")
+_COPYING_RULES = ("edge", "reflect", "symmetric", "wrap")
+_NAMES = (*CELL_RULES, "constant", *_COPYING_RULES)
+_FROM_SCIPY = {"nearest": "edge", "mirror": "reflect"}
+
+
+def extension_rule(rule: Rule) -> str:
+    """The index mapping that a kernel applies, before any arithmetic that the rule adds."""
+    if not isinstance(rule, str):
+        return "symmetric"
+    return rule if rule in _COPYING_RULES else "zero"
+
+
+def check(boundary: Any) -> None:
+    """Whatever can be checked before the arguments are known."""
+    for entry in boundary.values() if isinstance(boundary, Mapping) else [boundary]:
+        per_axis(entry, len(entry) if isinstance(entry, list | tuple) else 1)
+
+
+def per_axis(boundary: Any, rank: int) -> tuple[Sides, ...]:
+    if not isinstance(boundary, list | tuple):
+        return (_sides(boundary),) * rank
+    if len(boundary) != rank:
+        raise ValueError(
+            f"boundary has {len(boundary)} entries, but the stencil has {rank} axes. Give one "
+            "rule, or an entry for each axis. The sides of an axis are a pair: `[(low, high)]`."
+        )
+    return tuple(map(_sides, boundary))
+
+
+def per_window(
+    boundary: Any, arguments: Sequence[str], rank: int
+) -> list[tuple[Sides, ...] | None]:
+    """The rules for each window, by the argument that holds it. None where a dict leaves it out."""
+    if not isinstance(boundary, Mapping):
+        return [per_axis(boundary, rank)] * len(arguments)
+    if unknown := [name for name in boundary if name not in arguments]:
+        raise ValueError(
+            f"boundary names {unknown}, but the windows are {sorted(set(arguments))}. Only arrays "
+            "that are passed by position are windows."
+        )
+    return [per_axis(boundary[name], rank) if name in boundary else None for name in arguments]
+
+
+def _sides(entry: Any) -> Sides:
+    if not isinstance(entry, list | tuple):
+        return (_rule(entry),) * 2  # type: ignore[return-value]
+    if len(entry) != 2:
+        raise ValueError(f"boundary takes a rule or a (low, high) pair for an axis, got {entry!r}.")
+    return _rule(entry[0]), _rule(entry[1])
+
+
+def _rule(rule: Any) -> Rule:
+    if isinstance(rule, Dirichlet | Neumann):
+        (value,) = vars(rule).values()
+        if value is None or isinstance(value, str | Mapping) or callable(value):
+            raise TypeError(
+                f"{type(rule).__name__} takes a number, or an array along the wall; got {value!r}."
+            )
+        return rule
+    if not isinstance(rule, str):
+        raise TypeError(
+            f"boundary must be made of {_NAMES}, Dirichlet(v) and Neumann(g), got {rule!r}. "
+            "For a fixed value outside, use boundary='constant' with cval."
+        )
+    if rule in _FROM_SCIPY:
+        raise ValueError(
+            f"boundary={rule!r} is SciPy's name for what is called {_FROM_SCIPY[rule]!r} here and "
+            "in jnp.pad. SciPy's 'reflect' is 'symmetric'."
+        )
+    if rule not in _NAMES:
+        raise ValueError(f"boundary must be one of {_NAMES}, got {rule!r}.")
+    return rule

@@ -1,0 +1,38 @@
+import gc
+
+import hypothesis
+import jax
+import pytest
+
+pytest_plugins = ["tests.no_gpu"]
+
+# Tracing makes many small objects, and the default thresholds spend much of a run on them.
+gc.set_threshold(100_000, 50, 100)
+
+# The sharding tests need several devices. Everything else runs on the first.
+jax.config.update("jax_num_cpu_devices", 8)
+
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("quick"), derandomize=False, max_examples=500
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(params=["xla", "llvm"])
+def backend(request):
+    """Each CPU back end by name, so that a fallback cannot pass for it."""
+    return request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

@@ -1,0 +1,138 @@
+"""Generated code at each vector width, on arrays that end where an inaccessible page begins."""
+
+import ctypes
+import functools
+import math
+import mmap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxstencil import Neumann, stencil
+from jaxstencil._lowering.llvm import compiler, host, native
+from tests import reference
+from tests.reference import noise
+
+
+def guarded(values, side):
+    """A copy that lies against a page which cannot be read or written, below it or above."""
+    values, page = np.asarray(values), mmap.PAGESIZE
+    inner = -(-values.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for start in 0, page + inner:
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    start = page if side == "below" else page + inner - values.nbytes
+    copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+def call_on_guarded_arrays(emit_task, operands, results, *, tasks, scratch_bytes):
+    """Stands in for `native.call`, since XLA would move the arrays to memory of its own."""
+    task = native.define_task(emit_task, operands, results, tasks)
+    task.linkage = "external"
+    name = f"guarded_{id(task)}_{hash(str(task.module))}"
+    library = compiler._link(str(task.module), host.target(), name, task.name, {})
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+
+    def run(*arrays):
+        for side in "below", "above":
+            unwritten = [np.full(x.shape, 77, x.dtype) for x in results]
+            buffers = [guarded(x, side) for x in (*arrays, *unwritten)]
+            scratch = guarded(np.full(-(-scratch_bytes // 64) * 64, 255, np.uint8), side)
+            table = np.array([x.ctypes.data for x in buffers], np.uintp)
+            for index in range(tasks):
+                signature(library[task.name])(table.ctypes.data, index, scratch.ctypes.data)
+        return buffers[len(arrays) :]
+
+    return jax.pure_callback(run, list(results), *operands)
+
+
+@pytest.fixture
+def guard_pages(monkeypatch):
+    monkeypatch.setattr(native, "call", call_on_guarded_arrays)
+
+
+def lopsided(a):
+    return a[-1, 0] + 2 * a[0, -2] - 3 * a[1, 1]
+
+
+LOPSIDED = [(-1, 1), (-2, 1)]
+# A kernel, its halo, the array, and options.
+CASES = {
+    "skip": (lopsided, LOPSIDED, noise(4, 53), {}),
+    "valid": (lopsided, LOPSIDED, noise(4, 35), {"boundary": "valid"}),
+    "wrap": (lopsided, LOPSIDED, noise(3, 49), {"boundary": "wrap"}),
+    "mixed": (lopsided, LOPSIDED, noise(3, 47), {"boundary": ["edge", ("reflect", Neumann(2))]}),
+    "stride": (lopsided, LOPSIDED, noise(5, 103), {"boundary": "symmetric", "stride": (2, 3)}),
+    "channels": (lopsided, LOPSIDED, noise(3, 19, 3), {"boundary": "edge", "axes": (0, 1)}),
+    "columns": (lopsided, LOPSIDED, noise(37, 1), {"boundary": "constant", "cval": 5}),
+    "bytes": (lambda a: a[-1] > a[2], [(-1, 2)], np.uint8(noise(67) * 99), {"boundary": "edge"}),
+    "patches": (lambda a: a[-1:2], [(-1, 1)], noise(41), {"boundary": "constant"}),
+    "staged rows": (lambda a: a[-20:21].sum(), [(-20, 20)], noise(91), {"boundary": "reflect"}),
+}
+
+
+@functools.cache
+def expected(name):
+    kernel, halo, array, options = CASES[name]
+    return reference.stencil(kernel, array, halo=halo, **options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_stays_inside_its_arrays(name, vector_bits, guard_pages):
+    kernel, _, array, options = CASES[name]
+    ours = stencil(kernel, **options, backend="llvm")
+    assert f"{vector_bits // 32} lanes" in ours.explain(array)
+    np.testing.assert_allclose(ours(array), expected(name), rtol=1e-5, atol=1e-5)
+
+
+def test_sizes_from_zero_through_odd_tails(vector_bits, guard_pages):
+    lanes = vector_bits // 32
+    arrays = [noise(size) for size in (0, 1, 2, lanes - 1, lanes, lanes + 1, 3 * lanes - 1)]
+    difference = stencil(lambda a: a[1] - 2 * a[-1], boundary="wrap", backend="llvm")
+    for array, result in zip(arrays, jax.jit(lambda: list(map(difference, arrays)))()):
+        np.testing.assert_allclose(result, np.roll(array, -1) - 2 * np.roll(array, 1), atol=1e-6)
+
+
+def test_pullback_with_a_summed_weight(vector_bits, guard_pages):
+    ours = stencil(lambda a, w: w * a[0, 1] * a[-1, 0], boundary="wrap", backend="llvm")
+    rolled = lambda a, w: w * jnp.roll(a, -1, 1) * jnp.roll(a, 1, 0)
+    pullback = lambda f: jax.jit(lambda: jax.vjp(f, noise(3, 37), 1.5)[1](noise(3, 37, seed=1)))()
+    for x, y in zip(pullback(ours), pullback(rolled)):
+        np.testing.assert_allclose(x, y, rtol=1e-5)
+
+
+def test_f64_through_xla(vector_bits, x64):
+    array = noise(5, 29, dtype=float)
+    ours = stencil(lopsided, boundary="reflect", backend="llvm")
+    assert f"{vector_bits // 64} lanes" in ours.explain(array)
+    wanted = reference.stencil(lopsided, array, halo=LOPSIDED, boundary="reflect")
+    np.testing.assert_allclose(ours(array), wanted, rtol=0, atol=1e-14)
+
+
+def test_indices_have_64_bits(monkeypatch):
+    """Runs only the last task of a sweep over 2**31 bytes, whose other pages are never touched."""
+    shape, ran = (2**16 + 1, 2**15), {}
+
+    def keep_task(emit_task, operands, results, *, tasks, scratch_bytes):
+        task = native.define_task(emit_task, operands, results, tasks)
+        task.linkage = "external"
+        ran.update(text=str(task.module), tasks=tasks, scratch=scratch_bytes)
+        return [jnp.zeros(x.shape, x.dtype) for x in results]
+
+    monkeypatch.setattr(native, "call", keep_task)
+    ours = stencil(lambda a: a[-1, 0] + a[0, 1], boundary="edge", dtype="u1", backend="llvm")
+    ours.explain(jax.ShapeDtypeStruct(shape, np.uint8))
+    library = compiler._link(ran["text"], host.target(), "wide_indices", "task", {})
+    lazily = lambda: mmap.mmap(-1, math.prod(shape), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    source, result = (np.frombuffer(lazily(), np.uint8).reshape(shape) for _ in range(2))
+    source[-2:, -2:] = [[1, 2], [4, 8]]
+    table, scratch = np.uintp([source.ctypes.data, result.ctypes.data]), noise(ran["scratch"] + 1)
+    last = -pow(native._spread(ran["tasks"]), -1, ran["tasks"]) % ran["tasks"]
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+    signature(library["task"])(table.ctypes.data, last, scratch.ctypes.data)
+    assert result[-1, -3:].tolist() == [4, 9, 10]
