@@ -1,0 +1,53 @@
+"""Where items lie, given a ring's one counter.
+
+`count` is the number of items ever inserted, less every whole lap after the first. So it stays
+below `2 * capacity`, which fits a uint32, and the next item goes to slot `count % capacity`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstencil._primitives.ring_read import SKIP
+
+MAX_CAPACITY = 2**31 - 1
+
+
+def size(count: Any, capacity: int) -> Any:
+    return jnp.minimum(count, np.uint32(capacity)).astype(np.int32)
+
+
+def slots_of(count: Any, capacity: int, indices: Any) -> Any:
+    """The slots of the items at `indices`, which count from the oldest and are below `capacity`."""
+    oldest = jnp.maximum(count, np.uint32(capacity)) - np.uint32(capacity)
+    return _wrap(oldest + indices.astype(np.uint32), capacity).astype(np.int32)
+
+
+def place(count: Any, capacity: int, n: int, mask: Any) -> tuple[Any, Any]:
+    """A slot for each of `n` new items, and the next count. `mask` may be None.
+
+    Items that are masked off, or that later ones would overwrite, get `SKIP`.
+    """
+    limit = np.uint32(capacity)
+    if mask is None:
+        ranks, total = jnp.arange(n, dtype=np.uint32), np.uint32(n)
+    else:
+        ones = mask.astype(np.uint32)
+        ranks, total = jnp.cumsum(ones, dtype=np.uint32) - ones, ones.sum(dtype=np.uint32)
+    steps, advance = (ranks, total) if n <= capacity else (ranks % limit, total % limit)
+    head = _wrap(count, capacity)
+    slots = _wrap(head + steps, capacity).astype(np.int32)
+    if n > capacity:
+        slots = jnp.where(total - ranks <= limit, slots, SKIP)
+    if mask is not None:
+        slots = jnp.where(mask, slots, SKIP)
+    has_lapped = (count >= limit) | (total >= limit - head)
+    return slots, _wrap(head + advance, capacity) + jnp.where(has_lapped, limit, np.uint32(0))
+
+
+def _wrap(position: Any, capacity: int) -> Any:
+    """`position % capacity` for a uint32 below `2 * capacity`, without a division."""
+    return jnp.minimum(position, position - np.uint32(capacity))

@@ -1,0 +1,77 @@
+"""A user's `ends` function as a pytree, equal for any two functions that compute alike.
+
+People write `ends=lambda item: ...` in the call, which makes a new function each time. As a static
+argument it would be compiled each time too, and `jit`'s cache would keep its arrays alive.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstencil import _compat, _graph, _meshes
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operation:
+    primitive: Any
+    params: tuple[tuple[str, Any], ...]
+    arguments: tuple[int, ...]
+    result: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Predicate:
+    """Values are numbered: the item's leaves, then `constants`, then one for each operation."""
+
+    constants: list[Any]
+    operations: tuple[_Operation, ...] = dataclasses.field(metadata={"static": True})
+    result: int = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, item: Any) -> Any:
+        values = [*jax.tree.leaves(item), *map(jax.lax.stop_gradient, self.constants)]
+        for operation in self.operations:
+            primitive = operation.primitive
+            results = primitive.bind(
+                *_meshes.vary_together([values[number] for number in operation.arguments]),
+                **primitive.get_bind_params(dict(operation.params)),
+            )
+            values.append(results[operation.result] if primitive.multiple_results else results)
+        return values[self.result]
+
+
+def trace(ends: Callable[[Any], Any], example: Any) -> Predicate:
+    if not callable(ends):
+        raise TypeError(
+            f"ends must be a function of one item, such as lambda item: item['done']; got {ends!r}."
+        )
+    with _compat.ignoring_varying_axes():
+        jaxpr = _compat.make_jaxpr(ends, example)
+    if [(aval.shape, aval.dtype) for aval in jaxpr.out_avals] != [((), bool)]:
+        got = ", ".join(aval.str_short() for aval in jaxpr.out_avals) or "nothing"
+        raise TypeError(
+            f"ends must return one bool for an item, got {got}. Compare or reduce it, as in "
+            "`item['done'] != 0`."
+        )
+    inputs, (output,) = _graph.as_graph(jaxpr)
+    needed = _graph.ancestors([output])
+    constants = [value for value in needed if value.step is None and value.label is None]
+    numbers = {value: i for i, value in enumerate([*inputs, *constants])}
+    operations = []
+    for value in needed:
+        if (step := value.step) is not None:
+            arguments = tuple(numbers[argument] for argument in step.inputs)
+            params = tuple(step.eqn.params.items())
+            operations.append(_Operation(step.eqn.primitive, params, arguments, value.index))
+            numbers[value] = len(numbers)
+    return Predicate(list(map(_array, constants)), tuple(operations), numbers[output])
+
+
+def _array(value: _graph.Value) -> Any:
+    is_jax = isinstance(value.constant, jax.Array)
+    return value.constant if is_jax else np.array(value.constant, value.aval.dtype)

@@ -1,0 +1,161 @@
+"""Rings under JAX's transformations, against plain arrays that are shifted along."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxstencil import Ring, ring_extend, ring_insert
+
+XS = np.random.default_rng(0).uniform(-1, 1, 9).astype(np.float32)
+# This kind compiles in a fraction of the time.
+KEY = jax.random.key(0, impl="unsafe_rbg")
+
+
+def held(ring):
+    return ring[np.arange(ring.capacity)]
+
+
+def echo(gain, xs, backend="auto"):
+    def step(ring, x):
+        y = jnp.sin(x + gain * ring[-3])
+        return ring_insert(ring, y, mask=x > -0.9, backend=backend), y
+
+    return lax.scan(step, Ring.empty(4, 0.0), xs)[1].sum()
+
+
+def shifted_echo(gain, xs):
+    def step(last, x):
+        y = jnp.sin(x + gain * last[0])
+        return jnp.where(x > -0.9, jnp.append(last[1:], y), last), y
+
+    return lax.scan(step, jnp.zeros(3), xs)[1].sum()
+
+
+COMPOSITIONS = {
+    "jvp of grad": lambda f: lambda *args: jax.jvp(jax.value_and_grad(f), args, args),
+    "grad of checkpoint of vmap": lambda f: jax.grad(
+        lambda gain, xs: jax.checkpoint(jax.vmap(f, (None, 0)))(gain, jnp.stack([xs, -xs])).sum(),
+        (0, 1),
+    ),
+}
+
+
+@functools.cache
+def expected(name):
+    return jax.jit(COMPOSITIONS[name](shifted_echo))(0.7, XS)
+
+
+@pytest.mark.parametrize("name", COMPOSITIONS)
+def test_a_delay_line(name, backend):
+    got = jax.jit(COMPOSITIONS[name](functools.partial(echo, backend=backend)))(0.7, XS)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), got, expected(name))
+
+
+@pytest.mark.parametrize("axes", [(0, None, None), (None, 1, None), (None, None, 0)])
+def test_a_batch_of_rings_or_items_or_masks(axes, backend):
+    old, new = np.array([[1, 2], [3, 4]]), np.array([[5, 8], [6, 9], [7, 10]])
+    masks = np.array([[True, False, True], [False, False, True]])
+    rings = jax.device_get(jax.vmap(lambda old: ring_extend(Ring.empty(3, 0), old))(old))
+    first = jax.tree.map(lambda leaf: leaf[0], rings), new[:, 0], masks[0]
+    given = [one if a is None else many for a, one, many in zip(axes, first, (rings, new, masks))]
+    extend = lambda ring, items, mask: held(ring_extend(ring, items, mask=mask, backend=backend))
+    for lane, got in enumerate(jax.jit(jax.vmap(extend, axes))(*given).tolist()):
+        i, j, k = (0 if axis is None else lane for axis in axes)
+        assert got == [*old[i], *new[masks[k], j]][-3:]
+
+
+def test_an_old_ring_can_be_read_after_its_successors():
+    def run(x):
+        old = ring_extend(Ring.empty(2, 0.0), x[:2])
+        first, second = ring_insert(old, x[2]), ring_insert(old, x[3])
+        third = ring_insert(second, old[0])
+        return jnp.hstack([held(ring) for ring in (old, first, second, third)])
+
+    with jax.checking_leaks():
+        assert jax.jit(run)(np.arange(1.0, 5)).tolist() == [1, 2, 2, 3, 2, 4, 4, 1]
+
+
+def test_an_overwritten_item_has_no_gradient(backend):
+    def total(old, new):
+        ring = ring_extend(ring_extend(Ring.empty(3, 0.0), old), new, backend=backend)
+        return held(ring) @ jnp.array([1.0, 2.0, 3.0])
+
+    old, new = jax.jit(jax.grad(total, (0, 1)))(XS[:4], XS[:2])
+    assert (old.tolist(), new.tolist()) == ([0, 0, 0, 1], [2, 3])
+
+
+def with_custom_rule(f):
+    wrapped = jax.custom_vjp(lambda x: f(x))
+    wrapped.defvjp(lambda x: (f(x), None), lambda _, cotangent: (f(cotangent),))
+    return wrapped
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f: jax.vmap(f)(XS),
+        lambda f: jax.grad(f)(1.0),
+        lambda f: jax.grad(with_custom_rule(f))(1.0),
+        lambda f: jax.jit(f)(1.0),
+        lambda f: jax.disable_jit()(jax.jit(f))(1.0),
+        lambda f: jax.debug_nans(True)(f)(1.0),
+    ],
+)
+def test_no_transformation_consumes(call):
+    ring = ring_insert(Ring.empty(3, 0.0), 5.0)
+    # The first insert involves no traced value at all.
+    call(lambda x: ring_insert(ring, 1.0)[-1] + ring_insert(ring, x)[-1])
+    assert ring.contents().tolist() == [5]
+
+
+def everything(xs):
+    ring = ring_insert(ring_extend(Ring.empty(4, {"x": xs[0]}), {"x": xs}), {"x": xs[1]}, mask=True)
+    runs = ring.sample_sequences(KEY, 2, 2, ends=lambda item: item["x"] > 0.8)
+    return held(ring)["x"], ring.sample(KEY, 3, replace=False).items["x"], runs.items["x"]
+
+
+def test_strict_settings(x64):
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.checking_leaks(),
+    ):
+        traced = jax.jit(everything).trace(XS)
+    assert [x.dtype for x in traced.out_info] == [np.float32] * 3
+
+
+def test_export():
+    ring, add = Ring.empty(3, 0.0), lambda ring: (ring_insert(ring, 2.0), ring.sample(KEY, 1))
+    exported = jax.export.export(jax.jit(add))(ring)
+    ring, drawn = exported.call(ring)
+    assert (ring.contents().tolist(), drawn.valid.tolist()) == ([2], [False])
+
+
+def on_two_devices(kind):
+    mesh = jax.make_mesh((2,), ("lanes",), (kind,))
+    return mesh, jax.device_put(np.stack([XS, -XS]), jax.NamedSharding(mesh, jax.P("lanes")))
+
+
+def test_a_sharded_batch_of_rings_stays_sharded():
+    _, xs = on_two_devices(jax.sharding.AxisType.Auto)
+    compiled = jax.jit(jax.vmap(everything)).lower(xs).compile()
+    got = compiled(xs)
+    assert "all-gather" not in compiled.as_text()
+    assert not any(x.sharding.is_fully_replicated for x in got)
+    for sign, kept, drawn, runs in zip([1, -1], *(x.tolist() for x in jax.device_get(got))):
+        assert kept == (sign * XS[[6, 7, 8, 1]]).tolist()
+        assert len(set(drawn) & set(kept)) == 3
+        assert set(map(tuple, runs)) <= set(itertools.pairwise(kept))
+
+
+def test_explicit_and_manual_axes():
+    mesh, xs = on_two_devices(jax.sharding.AxisType.Explicit)
+    fun, spec = jax.vmap(everything), jax.P("lanes")
+    with jax.set_mesh(mesh):
+        for each in fun, jax.shard_map(fun, in_specs=spec, out_specs=spec):
+            assert [x.sharding.spec[0] for x in jax.eval_shape(each, xs)] == ["lanes"] * 3
