@@ -1,0 +1,212 @@
+"""Recursive filters on any axis, with their state, and with gradients in their coefficients."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstencil._arguments.checks import static_int
+from jaxstencil._lowering import registry
+from jaxstencil._primitives.scan_along_axis import scan_along_axis_p
+from jaxstencil._recurrences import lanes, parts
+from jaxstencil._recurrences.scan import as_arrays, scan_along_axis
+
+__all__ = ["ema", "lfilter", "sosfilt"]
+
+# A step is unrolled over its sections, so the time to compile it grows with their number.
+_MOST_SECTIONS = 128
+# Native code is unrolled over the delays too. Past this many it compiles slowly, and gains little.
+_MOST_NATIVE_DELAYS = 128
+_USUAL = frozenset(map(np.dtype, [np.int16, np.float32, np.float64]))
+
+_compiled = functools.partial(jax.jit, static_argnames=("axis", "backend"))
+
+
+def ema(
+    x: Any, alpha: Any, state: Any = 0, *, axis: int = -1, backend: str = "auto"
+) -> tuple[Any, Any]:
+    """The exponential moving average `y = state + alpha * (x - state)`, as `(y, final state)`.
+
+    `alpha` and `state` broadcast against the other axes of `x`.
+    """
+    return _ema(*_arrays(x=x, alpha=alpha, state=state), **_options(axis, backend))
+
+
+def lfilter(
+    b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None, *, backend: str = "auto"
+) -> Any:
+    """Filter `x` by the transfer function `b / a`, as `scipy.signal.lfilter` does.
+
+    Returns `y`, or `(y, zf)` if `zi` is given. `zi` has the shape of `x`, with
+    `max(len(a), len(b)) - 1` delays on `axis`. Its other axes may have size 1.
+    """
+    b, a, x, zi = _arrays(b=b, a=a, x=x, zi=zi)
+    for name, coefficients in ("b", b), ("a", a):
+        if np.ndim(coefficients) > 1 or not np.size(coefficients):
+            raise ValueError(
+                f"{name} must be a 1-D array that is not empty, got shape "
+                f"{np.shape(coefficients)}. Use jax.vmap for a bank of filters."
+            )
+    if not isinstance(a, jax.core.Tracer) and np.ravel(np.asarray(a))[0] == 0:
+        raise ValueError("a[0] must not be 0, since it divides the other coefficients.")
+    y, zf = _lfilter(b, a, x, zi, **_options(axis, backend))
+    return y if zi is None else (y, zf)
+
+
+def sosfilt(sos: Any, x: Any, axis: int = -1, zi: Any = None, *, backend: str = "auto") -> Any:
+    """Filter `x` by a cascade of second-order sections, as `scipy.signal.sosfilt` does.
+
+    Returns `y`, or `(y, zf)` if `zi` is given. `zi[section]` has the shape of `x`, with 2 delays
+    on `axis`. Its other axes may have size 1.
+    """
+    sos, x, zi = _arrays(sos=sos, x=x, zi=zi)
+    if np.ndim(sos) > 2 or np.shape(sos)[-1:] != (6,) or not np.size(sos):
+        raise ValueError(
+            f"sos must have shape (sections, 6), with at least one section; got {np.shape(sos)}. "
+            "Use jax.vmap for a bank of filters."
+        )
+    if np.size(sos) > 6 * _MOST_SECTIONS:
+        raise ValueError(
+            f"sos has {len(sos)} sections, and the limit is {_MOST_SECTIONS}. Apply them in parts."
+        )
+    if not isinstance(sos, jax.core.Tracer) and np.any(np.asarray(sos)[..., 3] != 1):
+        raise ValueError("sos[:, 3] must be all ones. Divide each section by its own sos[i, 3].")
+    y, zf = _sosfilt(sos, x, zi, **_options(axis, backend))
+    return y if zi is None else (y, zf)
+
+
+@_compiled
+def _ema(x: Any, alpha: Any, state: Any, *, axis: int, backend: str) -> tuple[Any, Any]:
+    x, state, alpha = _promoted([x, state], [alpha])
+    time = lanes.time_axis("x", x, axis)
+    named = (
+        lanes.Operand("x", x, time),
+        lanes.Operand("alpha", alpha),
+        lanes.Operand("state", state),
+    )
+    lanes.broadcast(named)
+    state, y = _run(_ema_step, state, x, alpha, axis=axis, backend=backend)
+    return y, state
+
+
+def _ema_step(state: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
+    y = state + (x - state) * alpha
+    return y, y
+
+
+@_compiled
+def _lfilter(b: Any, a: Any, x: Any, zi: Any, *, axis: int, backend: str) -> tuple[Any, Any]:
+    order = max(np.size(a), np.size(b)) - 1
+    x, state, b, a = _promoted([x, 0 if zi is None else zi], [b, a])
+    axis = lanes.time_axis("x", x, axis)
+    state = _delays(state, zi is not None, (), x.shape, axis, order)
+    b, a = jnp.atleast_1d(b, a)
+    b, a = b / a[0], a / a[0]
+    if not order:
+        y = x * b[0].astype(x.dtype)
+        return y, jnp.zeros_like(y, shape=_with(y.shape, axis, 0))
+    if backend == "auto" and order > _MOST_NATIVE_DELAYS:
+        backend = "xla"
+    first, b, a = parts.split((b[0], *(each[1:] if len(each) > 1 else None for each in (b, a))))
+
+    def step(delays: Any, x: Any) -> tuple[Any, Any]:
+        """Transposed direct form II. Zeros pad the products, so that a NaN spreads no further."""
+        pad = functools.partial(jax.tree.map, lambda z: jnp.pad(z, (0, order - len(z))))
+        y = jax.tree.map(lambda z: z[0], delays) + x * first
+        delays = pad(jax.tree.map(lambda z: z[1:], delays))
+        delays = delays if b is None else delays + pad(x * b)
+        return delays if a is None else delays - pad(y * a), y
+
+    state, y = _run(step, jnp.moveaxis(state, axis, -1), x, axis=axis, backend=backend, rank=1)
+    return y, jnp.moveaxis(state, -1, axis)
+
+
+@_compiled
+def _sosfilt(sos: Any, x: Any, zi: Any, *, axis: int, backend: str) -> tuple[Any, Any]:
+    x, state, sos = _promoted([x, 0 if zi is None else zi], [sos])
+    sos, axis = jnp.atleast_2d(sos), lanes.time_axis("x", x, axis)
+    state = _delays(state, zi is not None, (len(sos),), x.shape, axis, 2)
+    delays = tuple(jnp.unstack(each, axis=axis) for each in state)
+    # A traced sos[:, 3] cannot be checked, so it is honoured.
+    sections = tuple(map(jnp.unstack, sos / sos[:, 3:4]))
+    delays, y = _run(_cascade_step, delays, x, sections, axis=axis, backend=backend)
+    return y, jnp.stack([jnp.stack(each, axis) for each in delays])
+
+
+def _cascade_step(state: Sequence[Any], x: Any, sections: Sequence[Any]) -> tuple[Any, Any]:
+    updated = []
+    for (first, second), (b0, b1, b2, _, a1, a2) in zip(state, sections):
+        y = first + x * b0
+        # What depends on y comes last, since the next step waits for it.
+        updated.append((second + x * b1 - y * a1, x * b2 - y * a2))
+        x = y
+    return tuple(updated), x
+
+
+def _run(step: Callable[..., Any], *arguments: Any, rank: int = 0, **options: Any) -> Any:
+    return parts.joined(scan_along_axis(step, *parts.split(arguments), state_ndim=rank, **options))
+
+
+def _promoted(signals: Sequence[Any], coefficients: Sequence[Any]) -> list[Any]:
+    """All in one floating-point precision. Real coefficients stay real, which is faster."""
+    arrays = [jnp.asarray(x) for x in [*signals, *coefficients]]
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*arrays)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        dtype = jnp.result_type(float)
+    return [
+        x.astype(dtype if i < len(signals) or jnp.iscomplexobj(x) else jnp.finfo(dtype).dtype)
+        for i, x in enumerate(arrays)
+    ]
+
+
+def _delays(
+    zi: Any,
+    is_given: bool,
+    sections: tuple[int, ...],
+    shape: tuple[int, ...],
+    axis: int,
+    count: int,
+) -> Any:
+    """`zi` once its shape is checked, or zeros."""
+    full, least = (sections + _with(each, axis, count) for each in (shape, (1,) * len(shape)))
+    if not is_given:
+        return jnp.zeros(least, zi.dtype)
+    if zi.ndim != len(full) or any(n not in allowed for n, *allowed in zip(zi.shape, full, least)):
+        raise ValueError(
+            f"zi must have shape {full} for x of shape {shape} and axis {axis}, or size 1 on the "
+            f"axes of x that share it; got {zi.shape}."
+        )
+    return zi
+
+
+def _with(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _arrays(**named: Any) -> list[Any]:
+    arrays = []
+    for name, value in named.items():
+        # A stream of small chunks spends much of its time here.
+        if isinstance(value, jax.Array) or (type(value) is np.ndarray and value.dtype in _USUAL):
+            arrays.append(value)
+            continue
+        # Coefficients that are being fitted often come as a list of tracers.
+        is_sequence = isinstance(value, list | tuple)
+        if is_sequence and any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
+            value = jnp.asarray(value)
+        array = as_arrays(name, np.asarray(value) if isinstance(value, list | tuple) else value)
+        if not jax.tree_util.all_leaves([array]) and (name, array) != ("zi", None):
+            raise TypeError(f"{name} must be an array, got {value!r}.")
+        arrays.append(array)
+    return arrays
+
+
+def _options(axis: Any, backend: str) -> dict[str, Any]:
+    registry.check_backend_name(scan_along_axis_p, backend)
+    return {"axis": static_int(axis, "axis"), "backend": backend}
