@@ -1,0 +1,51 @@
+"""Fast, differentiable stencils, strided views, ring buffers, masked loops and recurrences."""
+
+from jaxstencil import extend, rolling, signal
+from jaxstencil._masks import cond, masked, masked_while, piecewise, switch, vmap
+from jaxstencil._recurrences import scan_along_axis
+from jaxstencil._rings import Ring, RingBuffer, Sample, ring_extend, ring_insert
+from jaxstencil._stepping import explain_steps, iterate, scan
+from jaxstencil._trace.boundary import Dirichlet, Neumann
+from jaxstencil._trace.sharding import shard
+from jaxstencil._trace.stencil import stencil
+from jaxstencil._views import (
+    as_strided,
+    from_buffer,
+    fuse,
+    moving_window,
+    sliding_window_view,
+    strided_add,
+    strided_set,
+)
+
+__all__ = [
+    "Dirichlet",
+    "Neumann",
+    "Ring",
+    "RingBuffer",
+    "Sample",
+    "as_strided",
+    "cond",
+    "explain_steps",
+    "extend",
+    "from_buffer",
+    "fuse",
+    "iterate",
+    "masked",
+    "masked_while",
+    "moving_window",
+    "piecewise",
+    "ring_extend",
+    "ring_insert",
+    "rolling",
+    "scan",
+    "scan_along_axis",
+    "shard",
+    "signal",
+    "sliding_window_view",
+    "stencil",
+    "strided_add",
+    "strided_set",
+    "switch",
+    "vmap",
+]

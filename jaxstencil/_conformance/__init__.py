@@ -1,0 +1,1 @@
+"""Small programs that every back end must compute as "xla" does. Each primitive has a module."""

@@ -1,0 +1,26 @@
+"""Add a back end, or teach the code generators an operation, from outside the package."""
+
+from jaxstencil._conformance.check import check_backend
+from jaxstencil._kernel.kernel import Kernel
+from jaxstencil._lowering.registry import Unsupported, get_lowering, register_lowering
+from jaxstencil._lowering.scalar.tables import register_decomposition, register_op
+from jaxstencil._primitives.as_strided import as_strided_p
+from jaxstencil._primitives.masked import masked_while_p
+from jaxstencil._primitives.ring_insert import ring_insert_p
+from jaxstencil._primitives.scan_along_axis import scan_along_axis_p
+from jaxstencil._primitives.stencil import stencil_p
+
+__all__ = [
+    "Kernel",
+    "Unsupported",
+    "as_strided_p",
+    "check_backend",
+    "get_lowering",
+    "masked_while_p",
+    "register_decomposition",
+    "register_lowering",
+    "register_op",
+    "ring_insert_p",
+    "scan_along_axis_p",
+    "stencil_p",
+]

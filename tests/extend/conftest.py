@@ -1,0 +1,10 @@
+import pytest
+
+from jaxstencil._lowering import registry
+
+
+@pytest.fixture(autouse=True)
+def forget_new_back_ends():
+    before = {primitive: dict(table) for primitive, table in registry._lowerings.items()}
+    yield
+    registry._lowerings.update(before)
