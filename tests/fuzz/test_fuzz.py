@@ -1,0 +1,39 @@
+"""A short run of random programs. `python -m tests.fuzz` does a long one."""
+
+import dataclasses
+
+import pytest
+
+from tests.fuzz.check import BATCH, FAMILIES, Trial, outcomes
+
+
+@pytest.mark.parametrize("batch", range(3))
+def test_a_batch_of_seeds(batch):
+    trials = [Trial.of(seed) for seed in range(batch * BATCH, (batch + 1) * BATCH)]
+    for trial, found in zip(trials, outcomes(trials)):
+        assert set(found.values()) == {"agrees"}, f"seed {trial.seed}, {trial}: {found}"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(family):
+    trial = Trial.of(100 + list(FAMILIES).index(family), family)
+    assert all(map(trial.check, trial.backends[:2])), trial
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("family", ["stencil", "strided", "ring", "masked", "recurrence"])
+def test_each_primitive_in_the_interpreter(family):
+    assert Trial.of(200, family).check("triton_interpreter")
+
+
+def test_a_wrong_derivative_is_noticed():
+    trials = (Trial.of(seed, "strided") for seed in range(BATCH, 1000))
+    trial = next(x for x in trials if x.stack == ["grad"] and x.dtype == "float64")
+
+    def slightly_wrong(*arguments):
+        *values, slope = trial.program.ours(*arguments)
+        return [*values, slope + 1e-4]
+
+    program = dataclasses.replace(trial.program, ours=slightly_wrong)
+    with pytest.raises(AssertionError, match="result 1 differs"):
+        dataclasses.replace(trial, program=program).check("xla")

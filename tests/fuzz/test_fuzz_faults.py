@@ -1,0 +1,79 @@
+"""Faults that random programs found, each at its smallest."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxstencil
+from tests import reference
+from tests.fuzz import expressions
+from tests.fuzz.check import Trial
+from tests.reference import noise
+
+
+def test_bools_accumulate_through_an_overlapping_view(backend):
+    values = np.array([[False, True], [False, False]])
+    added = jaxstencil.strided_add(np.zeros(3, bool), values, (2, 2), (1, 1), backend=backend)
+    assert added.tolist() == [False, True, False]
+
+
+def test_the_derivative_of_a_maximum_finds_the_value_that_it_came_from(backend):
+    """XLA computed the values twice, rounded differently, and divided by a count of no matches."""
+    excess = lambda w: abs(w - w.mean(-1, keepdims=True) + 0.01).max(-1)
+    ours = jaxstencil.stencil(lambda a: excess(a[0:3]), boundary="valid", backend=backend)
+    x, direction = noise(300), noise(300, seed=1)
+    slopes = jax.jit(lambda x, t: jax.jvp(ours, (x,), (t,))[1])(x, direction)
+    in_numpy = lambda x: excess(np.lib.stride_tricks.sliding_window_view(x, 3))
+    expected = reference.derivative(in_numpy, [x], [direction.astype(float)], step=1e-7)
+    np.testing.assert_allclose(slopes, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("primitive", ["masked_while", "scan_along_axis"])
+def test_the_derivative_of_a_maximum_in_a_loop(primitive):
+    def slopes(backend):
+        def step(y, x):
+            y = expressions.FLOAT["largest"](jnp, y, x)
+            return y, y
+
+        def lane(y, x):
+            body = lambda state: (state[0] + x, step(state[1], x)[0])
+            return jaxstencil.masked_while(lambda s: s[0] < 2, body, (x, y), backend=backend)[1]
+
+        def fun(y, xs):
+            if primitive == "masked_while":
+                return jax.vmap(lane)(y, xs[:, 0])
+            f = lambda total, x, y: (total + step(y, x)[0], step(x, y)[0])
+            return jaxstencil.scan_along_axis(f, 0.0, xs, y, backend=backend)[1]
+
+        return jax.jit(lambda *xs: jax.jvp(fun, xs, xs)[1])(noise(100), noise(100, 3))
+
+    np.testing.assert_allclose(slopes("xla"), slopes("llvm"), atol=1e-5, equal_nan=False)
+
+
+def centred(w):
+    return w - w.mean() + 0.01
+
+
+NESTED_MAXIMA = {
+    "in a branch": lambda w: lax.cond(w[0] > 0, lambda v: abs(centred(v)).max(), jnp.sum, w),
+    "of a branch": lambda w: abs(lax.cond(w[0] > 0, centred, jnp.sin, w)).max(),
+    "in a loop": lambda w: lax.fori_loop(
+        0, 2, lambda _, y: y + abs(centred(w * y + 0.3)).max(), 1.0
+    ),
+}
+
+
+@pytest.mark.parametrize("fun", NESTED_MAXIMA.values(), ids=NESTED_MAXIMA)
+def test_the_derivative_of_a_maximum_across_control_flow(fun):
+    def slopes(backend):
+        ours = jaxstencil.stencil(lambda a: fun(a[0:3]), boundary="valid", backend=backend)
+        return jax.jit(lambda x, t: jax.jvp(ours, (x,), (t,))[1])(noise(3000), noise(3000, seed=1))
+
+    np.testing.assert_allclose(slopes("xla"), slopes("llvm"), atol=1e-4, equal_nan=False)
+
+
+def test_a_row_of_fifteen_that_wraps_at_one_end_with_the_widest_vectors():
+    """See `tests.processors`. This seed draws 512 bits."""
+    assert Trial.of(16552).check("llvm")
