@@ -1,0 +1,92 @@
+"""Reruns the CPU benchmarks, and rewrites the tables and the chart in docs/benchmarks.md."""
+
+import argparse
+import json
+import subprocess
+import sys
+
+from matplotlib.figure import Figure
+
+from benchmarks import harness
+
+DOCS = harness.RESULTS.parent.parent / "docs"
+MARKER = "<!-- `python -m benchmarks` writes everything below this line. -->"
+AREAS = {
+    "stepping": "Time stepping",
+    "stencils": "Single sweeps",
+    "masks": "Masked loops",
+    "views": "Strided views",
+    "rings": "Ring buffers",
+    "recurrences": "Recurrences",
+    "sharding": "Several devices",
+}
+# The area, the job, its peers, and a short name.
+HEADLINES = [
+    ("stepping", "Jacobi, 4096², 50 steps", ["Devito", "plain JAX"], "Jacobi"),
+    ("stepping", "Gray-Scott, 2048², wrap, 50 steps", ["Devito", "plain JAX"], "Gray-Scott"),
+    ("stepping", "acoustic wave, order 8, 256³, 20 steps", ["Devito", "plain JAX"], "3-D wave"),
+    ("stepping", "gradient of 200 nonlinear steps, 2048²", ["checkpointed scan"], "gradient"),
+    ("stencils", "5-point, 4096x4096", ["numba"], "one sweep"),
+    ("stencils", "3x3 median, 2048x2048", ["SciPy"], "median filter"),
+    (
+        "masks",
+        "Mandelbrot, 1024², 1,000 trips, f32",
+        ["numba.vectorize, parallel", "jax.vmap"],
+        "Mandelbrot",
+    ),
+    ("views", "rolling.max, 4M f64, window 1,024", ["bottleneck"], "rolling maximum"),
+    ("rings", "RingBuffer.append, with flushes", ["donated update"], "ring append"),
+    ("recurrences", "sosfilt, 4 sections, 256x100,000 f64", ["SciPy"], "sosfilt"),
+]
+
+
+def section(title, record):
+    lines = [f"## {title}", "", f"{record['machine']}.", ""]
+    lines += ["| job | jaxstencil | peers: their time, and its ratio to ours |", "|---|---|---|"]
+    for row in record["rows"]:
+        if "peers" not in row:
+            lines.append(f"| {row['job']} | {harness.rounded(row['value'])} {row['unit']} | |")
+            continue
+        peers = [
+            f"{name} {harness.duration(time)} (**{harness.rounded(time / row['seconds'])}x**)"
+            for name, time in row["peers"].items()
+        ]
+        lines.append(f"| {row['job']} | {harness.duration(row['seconds'])} | {'; '.join(peers)} |")
+    return "\n".join(lines)
+
+
+def draw(records):
+    ratios = {}
+    for area, job, peers, name in HEADLINES:
+        row = next(row for row in records[area]["rows"] if row["job"] == job)
+        ratios |= {f"{name}, against {p}": row["peers"][p] / row["seconds"] for p in peers}
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1)
+    axes.bar_label(bars, [f"{harness.rounded(ratio)}x" for ratio in ratios.values()], padding=3)
+    axes.set(xscale="log", xlabel="times as fast as the peer", xlim=(0.8, 2 * max(ratios.values())))
+    axes.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "images" / "benchmarks.png", dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("areas", nargs="*", help=f"some of {', '.join(AREAS)} (default: all)")
+    parser.add_argument("--redraw", action="store_true", help="run nothing; use the saved results")
+    options = parser.parse_args()
+    if unknown := set(options.areas) - set(AREAS):
+        parser.error(f"no area is called {sorted(unknown)}")
+    for area in [] if options.redraw else options.areas or AREAS:
+        # A process each, since peers leave threads spinning and sharding needs its own devices.
+        subprocess.run([sys.executable, "-m", f"benchmarks.{area}"], check=True)
+    records = {area: json.loads((harness.RESULTS / f"{area}.json").read_text()) for area in AREAS}
+    page = DOCS / "benchmarks.md"
+    sections = [section(title, records[area]) for area, title in AREAS.items()]
+    page.write_text("\n\n".join([page.read_text().partition(MARKER)[0] + MARKER, *sections]) + "\n")
+    draw(records)
+
+
+if __name__ == "__main__":
+    main()
