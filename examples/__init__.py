@@ -1,0 +1,1 @@
+"""Programs to read and run. The tests run each at a small size."""
