@@ -169,6 +169,11 @@ class Kernel:
         return tuple(map(tuple, taps))
 
     @property
+    def _operand_axes(self) -> list[tuple[int, ...]]:
+        """For each operand, the axes of the domain that its leading axes follow."""
+        return [tuple(span.axis for span in taps[0].spans) for taps in self._taps]
+
+    @property
     def _results(self) -> list[jax.ShapeDtypeStruct]:
         return [
             jax.ShapeDtypeStruct(

@@ -31,10 +31,10 @@ class Placement:
     def of_types(cls, kernel: Kernel, avals: Sequence[Any]) -> Placement | None:
         """On a mesh with explicit axes: as the first operands to say so are split."""
         names: list[tuple[str, ...]] = [()] * len(kernel.shape)
-        for taps, aval in zip(kernel._taps, avals):
-            for span, entry in zip(taps[0].spans, aval.sharding.spec):
-                if not names[span.axis] and set(_each(entry)).isdisjoint(sum(names, ())):
-                    names[span.axis] = _each(entry)
+        for axes, aval in zip(kernel._operand_axes, avals):
+            for axis, entry in zip(axes, aval.sharding.spec):
+                if not names[axis] and set(_each(entry)).isdisjoint(sum(names, ())):
+                    names[axis] = _each(entry)
         mesh = next((aval.sharding.mesh for aval in avals if is_sharded(aval)), None)
         return None if mesh is None else cls(mesh, tuple(names))
 

@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 
 from jaxstencil import _meshes
 from jaxstencil._kernel.loop import Loop
+from jaxstencil._sizes import ceil_div
 
 # `run(count, carry, xs, loop)` gives the last carry and the ys.
 Run = Callable[[Any, Sequence[Any], Sequence[Any], Loop], tuple[list[Any], list[Any]]]
@@ -42,7 +43,7 @@ def in_chunks(
     """The loop's results. With `most_steps`, `run` gets a `loop.length` of at most that."""
     size, bar = most_steps, None
     if loop.progress:
-        between = -(-loop.length // _PROGRESS_UPDATES) if loop.length else None
+        between = ceil_div(loop.length, _PROGRESS_UPDATES) if loop.length else None
         between = max(between or _STEPS_PER_UPDATE_IF_UNKNOWN, _FEWEST_STEPS_PER_UPDATE)
         size, bar = min(size or between, between, loop.length or between), _Bar(loop.progress)
     elif size is None or (loop.length or size + 1) <= size:

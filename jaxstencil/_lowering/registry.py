@@ -23,7 +23,10 @@ Rule = Callable[..., Any]
 _PREFERRED = {"cpu": ("llvm",)}
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
-INSTALL_TRITON = "To install Triton, run `pip install 'jaxstencil[triton]' 'jax[cuda13]'`"
+INSTALL_TRITON = (
+    "To install Triton, run `pip install jax-triton triton 'jax[cuda13]'`, which gives what the "
+    "extra jaxstencil[triton] asks for"
+)
 _OFF_PLATFORM_HINTS = {
     "triton": f". {INSTALL_TRITON}; backend='triton_interpreter' runs the same code with no GPU"
 }

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxstencil._arguments.checks import check_function
 from jaxstencil._kernel.kernel import Kernel
 from jaxstencil._kernel.placement import Placed, Placement
 from jaxstencil._primitives.stencil import apply_kernel
@@ -28,8 +29,7 @@ def shard(fun: Callable[..., Any], mesh: Mesh, spec: PartitionSpec) -> Callable[
         mesh: a `jax.sharding.Mesh`.
         spec: which axes of the mesh split each axis of the grid, such as `jax.P("x", "y")`.
     """
-    if not callable(fun):
-        raise TypeError(f"fun must be a stencil or a function, got {fun!r}. It comes first.")
+    check_function(fun, "fun")
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh; got {mesh!r}.")
     if not isinstance(spec, PartitionSpec) or PartitionSpec.UNCONSTRAINED in spec:
@@ -58,14 +58,13 @@ def apply_placed(kernel: Kernel, arrays: Sequence[Any], backend: str) -> list[An
     mesh, rank = sharding.mesh, len(kernel.shape)
     placement = Placement.of_spec(mesh, sharding.spec, rank)
 
-    def laid_out(array: Any, axes: Sequence[int]) -> Any:
+    def constrained(array: Any, axes: Sequence[int]) -> Any:
+        wanted = NamedSharding(mesh, placement.spec(axes, rank))
+        return jax.lax.with_sharding_constraint(array, wanted)
+
+    def resharded(array: Any, axes: Sequence[int]) -> Any:
         split = placement.split(rank)
-        is_even = lambda axis, size: size % placement.shards(split.get(axis, ())) == 0
-        even = [axis if is_even(axis, size) else None for axis, size in zip(axes, array.shape)]
-        if mesh.auto_axes:
-            spec = PartitionSpec(*placement.spec(axes, rank))
-            return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
-        if even != list(axes):
+        if any(size % placement.shards(split.get(k, ())) for k, size in zip(axes, array.shape)):
             raise ValueError(
                 f"An array of shape {array.shape} does not split evenly as {sharding.spec} over "
                 f"{dict(mesh.shape)}. Pad it, or use a mesh with AxisType.Auto axes."
@@ -76,6 +75,5 @@ def apply_placed(kernel: Kernel, arrays: Sequence[Any], backend: str) -> list[An
 
     if mesh.auto_axes:
         results = apply_kernel(kernel, arrays, backend=Placed(backend, placement))
-        return list(map(laid_out, results, kernel._kept))
-    axes = [[span.axis for span in taps[0].spans] for taps in kernel._taps]
-    return apply_kernel(kernel, list(map(laid_out, arrays, axes)), backend=backend)
+        return list(map(constrained, results, kernel._kept))
+    return apply_kernel(kernel, list(map(resharded, arrays, kernel._operand_axes)), backend=backend)

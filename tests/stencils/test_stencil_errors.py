@@ -92,7 +92,7 @@ def test_kernels_that_cannot_run(kernel, message):
         ({"stride": (1, 1, 1)}, "one for each of 2 axes"),
         ({"stride": 1.5}, "stride must be a Python int"),
         ({"backend": "cuda"}, "backend must be one of 'auto', 'xla', 'llvm'"),
-        ({"backend": "triton"}, r"runs on cuda, not cpu.*pip install 'jaxstencil\[triton\]'"),
+        ({"backend": "triton"}, r"runs on cuda, not cpu.*pip install jax-triton"),
     ],
 )
 def test_options(options, message):

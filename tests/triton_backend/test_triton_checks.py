@@ -79,7 +79,7 @@ def test_without_triton_the_message_says_what_to_install(monkeypatch):
     for module in "triton", "triton.language", "jax_triton":
         monkeypatch.setitem(sys.modules, module, None)
     for backend in "triton", "triton_interpreter":
-        with pytest.raises(Unsupported, match=r"pip install 'jaxstencil\[triton\]'"):
+        with pytest.raises(Unsupported, match="pip install jax-triton"):
             no_gpu.lowered_for_cuda(stencil(lambda a: a[1], backend=backend), X)
 
 

@@ -252,6 +252,16 @@ class Code(ir.IRBuilder):
             yield index
             counter.set(index + step)
 
+    def fetch_add(self, counter: Any, amount: Any = 1) -> Int:
+        """Add to a 64-bit counter that threads share. Gives its value from before."""
+        return self.int(self.atomic_rmw("add", counter, I64(amount), "acq_rel"))
+
+    def wait_for(self, counter: Any, least: Int) -> None:
+        """Spin until such a counter has reached `least`."""
+        with self.forever() as leave_unless:
+            leave_unless(self.int(self.load_atomic(counter, "acquire", 8, typ=I64)) < least)
+            self.external("sched_yield", I32)
+
     def unravel(self, flat: Int, shape: Sequence[Any]) -> list[Int]:
         """Row-major coordinates."""
         coordinates = []

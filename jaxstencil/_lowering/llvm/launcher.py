@@ -70,12 +70,7 @@ def build() -> ir.Module:
     with code.when(code.int(count) > 1):
         _schedule_helpers(code, frame, job, helper, code.int(count))
     code.call(work, [job, scratch])
-    with code.forever() as leave_unless:
-        leave_unless(
-            code.int(code.load_atomic(_at(code, job, _JOB["done"]), "acquire", 8, typ=I64))
-            < code.int(count)
-        )
-        code.external("sched_yield", I32)
+    code.wait_for(_at(code, job, _JOB["done"]), code.int(count))
     code.call(release, [job])
     code.ret(_NULL)
     return module
@@ -203,7 +198,7 @@ def _data(code: Code, buffers: Any, index: Int) -> Any:
 
 
 def _fetch_add(code: Code, job: Any, member: str, amount: int) -> Int:
-    return code.int(code.atomic_rmw("add", _at(code, job, _JOB[member]), I64(amount), "acq_rel"))
+    return code.fetch_add(_at(code, job, _JOB[member]), amount)
 
 
 def _field(code: Code, pointer: Any, struct: str, member: str) -> Any:

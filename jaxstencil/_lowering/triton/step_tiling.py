@@ -10,6 +10,7 @@ from jaxstencil._lowering.pipeline.skew import Skew
 from jaxstencil._lowering.registry import Unsupported
 from jaxstencil._lowering.triton.source import power_of_two
 from jaxstencil._lowering.triton.tiling import WARP
+from jaxstencil._sizes import ceil_div, round_up
 
 _MOST_STEPS = 8
 _WARPS = 16
@@ -39,7 +40,7 @@ class StepTiling:
         cells = [cell for stage in pipeline.stages for cell in cells_read(nodes_of(stage))]
         if any(any(cell.offsets[:-2]) for cell in cells):
             raise Unsupported("Triton fuses steps only if they move along the last two axes")
-        words = sum(-(-cell.field.dtype.itemsize // 4) for cell in cells) + len(pipeline.homes)
+        words = sum(ceil_div(cell.field.dtype.itemsize, 4) for cell in cells) + len(pipeline.homes)
         per_thread = min(power_of_two(_WORDS_PER_THREAD // words + 1) // 2, _MOST_CELLS_PER_THREAD)
         for depth in range(_MOST_STEPS, 1, -1):
             tiling = cls._with_depth(pipeline, depth, max(per_thread, 1) * WARP * _WARPS)
@@ -53,7 +54,7 @@ class StepTiling:
         for axis in range(len(shape)):
             unit = _VECTOR if axis == len(shape) - 1 else 1
             low, high = (Skew.of(pipeline, axis, side).widest_margin(depth) for side in (0, 1))
-            margins.append((-(-low // unit) * unit, -(-high // unit) * unit))
+            margins.append((round_up(low, unit), round_up(high, unit)))
         extents = [1] * len(shape)
         last_two = range(len(shape))[::-1][:2]
         while math.prod(extents) < cells and (
@@ -68,7 +69,7 @@ class StepTiling:
 
     @property
     def counts(self) -> list[int]:
-        return [-(-size // owned) for size, owned in zip(self.pipeline.shape, self.owned)]
+        return [ceil_div(size, owned) for size, owned in zip(self.pipeline.shape, self.owned)]
 
     @property
     def warps(self) -> int:

@@ -23,7 +23,6 @@ from jaxstencil._lowering.pipeline.roles import UNCHANGED, Role, Roles
 from jaxstencil._lowering.pipeline.surround import Feed
 from jaxstencil._lowering.registry import Unsupported
 from jaxstencil._primitives.sharded.seams import Axes
-from jaxstencil._primitives.sharded.stencil import operand_axes
 from jaxstencil._primitives.stencil import apply_kernel
 
 
@@ -115,7 +114,7 @@ class LocalStep:
     def _stencil(self, step: Step, kernel: Kernel, result: int) -> Rule:
         if kernel.shape != self._roles.shape:
             raise Unsupported("a stencil changes the shape of its field")
-        operands = list(map(self._operand, step.inputs, operand_axes(kernel)))
+        operands = list(map(self._operand, step.inputs, kernel._operand_axes))
         backend = backend_name(step.eqn.params["backend"])
 
         def rule(scope: _Scope) -> Any:

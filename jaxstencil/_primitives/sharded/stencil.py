@@ -98,14 +98,10 @@ def _on_shards(
         wraps = blocks.end_rules(kernel, axis) == {"wrap"}
         cuts[axis] = Cut(names, size, width, wraps, whole.shape[axis])
     seams = Seams(placement, len(kernel.shape), cuts)
-    ins, outs = operand_axes(kernel), kernel._kept
+    ins, outs = kernel._operand_axes, kernel._kept
     run = lambda block, parts: apply(*blocks.on_block(kernel, parts, block))
     results = seams.on_shards(lambda *parts: seams.run(run, parts, ins, outs), arrays, ins, outs)
     return [lax.slice(x, [0] * x.ndim, like.shape) for x, like in zip(results, whole._results)]
-
-
-def operand_axes(kernel: Kernel) -> list[tuple[int, ...]]:
-    return [tuple(span.axis for span in taps[0].spans) for taps in kernel._taps]
 
 
 def check_cut(kernel: Kernel, axis: int) -> None:

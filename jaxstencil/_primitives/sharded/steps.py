@@ -28,6 +28,7 @@ from jaxstencil._primitives.sharded.local_step import LocalStep
 from jaxstencil._primitives.sharded.seams import Cut, Seams
 from jaxstencil._primitives.sharded.stencil import check_cut
 from jaxstencil._primitives.steps.primitive import run_steps, steps_p
+from jaxstencil._sizes import ceil_div
 
 _MOST_STEPS = 24
 # Strips add six times the halo to a shard's work, but this many steps are always worth an exchange.
@@ -90,7 +91,7 @@ def _seams(roles: Roles, placement: Placement, length: int | None) -> tuple[Seam
         if spreads[axis].per_step:
             depth = min(depth, max(2 * room // _SHARD_PER_HALO, min(room, _FEWEST_STEPS)))
     if length:
-        depth = -(-length // -(-length // depth))
+        depth = ceil_div(length, ceil_div(length, depth))
     cuts = {
         axis: Cut(split[axis], sizes[axis], spread.after(depth), spread.wraps, roles.shape[axis])
         for axis, spread in spreads.items()

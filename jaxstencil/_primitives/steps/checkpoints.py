@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxstencil._sizes import ceil_div
+
 # With a traced number of steps there is no square root to take.
 _STATES_FOR_UNKNOWN_LENGTH = 32
 
@@ -33,7 +35,7 @@ def budget(length: int | None, checkpoints: int | None) -> Budget:
             return Budget(max(length, 1), 0)
         states = checkpoints or 2 * root
         if states >= 2 * root:
-            return Budget(root, -(-length // root))
+            return Budget(root, ceil_div(length, root))
     segment = max(1, states // 3)
     return Budget(segment, max(1, states - segment))
 

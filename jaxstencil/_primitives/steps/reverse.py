@@ -17,6 +17,7 @@ from jaxstencil._kernel.loop import Loop
 from jaxstencil._primitives.steps import checkpoints
 from jaxstencil._primitives.steps.primitive import row_of, run_steps
 from jaxstencil._primitives.steps.totals import Total, with_plain_sums
+from jaxstencil._sizes import ceil_div
 
 # Arrays by their position among the step's inputs, or among its outputs.
 Arrays = dict[int, Any]
@@ -173,7 +174,7 @@ def _in_segments(
     adjoints: Adjoints,
 ) -> tuple[Adjoints, Arrays]:
     size, length = budget.segment, sweeps.loop.length
-    most = None if length is None else -(-length // size)
+    most = None if length is None else ceil_div(length, size)
     rows = jax.tree.map(lambda array: _grouped(array, size), rows)
 
     def advance(state: Arrays, start: Any, stop: Any) -> Arrays:
@@ -205,7 +206,7 @@ def _in_segments(
         top = jnp.where(starts[top] == index, top - 1, top)
         return (adjoints, stack, starts, top, index - 1), by_row
 
-    segments = -(-count // size)
+    segments = ceil_div(count, size)
     stack = {i: jnp.broadcast_to(x, (budget.slots, *x.shape)) for i, x in initial.items()}
     carry = adjoints, stack, jnp.zeros(budget.slots, jnp.int32), jnp.int32(0), segments - 1
     options = sweeps.options(most, reverse=True, progress=sweeps.progress)

@@ -9,7 +9,7 @@ import math
 from jaxstencil._lowering.llvm import host
 from jaxstencil._lowering.pipeline.model import Field, Pipeline, cells_read, nodes_of
 from jaxstencil._lowering.pipeline.skew import Skew, reach
-from jaxstencil._sizes import round_up
+from jaxstencil._sizes import ceil_div, round_up
 
 LINE = 64
 # A cautious guess at what these cores can keep of a cache that they may share with other machines.
@@ -95,7 +95,7 @@ class Layout:
 
     @functools.cached_property
     def counts(self) -> list[int]:
-        return [-(-size // tile) for size, tile in zip(self.geometry.shape, self.tile)]
+        return [ceil_div(size, tile) for size, tile in zip(self.geometry.shape, self.tile)]
 
     @property
     def tiles(self) -> int:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._lowering.llvm import host, native
-from jaxstencil._lowering.llvm.builder import I32, I64, Int
+from jaxstencil._lowering.llvm.builder import I64, Int
 from jaxstencil._lowering.llvm.invariants import Invariants
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.wavefront import sparse
@@ -77,10 +77,10 @@ def run(
         passes = ((steps + (layout.depth - 1)) // layout.depth).max(1)
 
         with code.forever() as leave_unless:
-            ticket = _fetch_add(counters)
+            ticket = code.fetch_add(counters.pointer)
             leave_unless(ticket < passes * layout.tiles)
             number = ticket // layout.tiles
-            _wait_for(counters + _DONE, number * layout.tiles)
+            code.wait_for((counters + _DONE).pointer, number * layout.tiles)
             start, stop = (steps * k // passes for k in (number, number + 1))
             ends_in_results = ((passes - number) & 1).equals(1)
             before = _either(number.equals(0), first, _either(ends_in_results, spare or last, last))
@@ -98,7 +98,7 @@ def run(
             tile = Tile.numbered(layout, task.scratch, ticket % layout.tiles, stop - start)
             Sweep(tile, arrays, stages, invariants, task.scratch + layout.scratch_bytes).emit()
             code.fence("seq_cst")  # for the stores that went past the cache
-            _fetch_add(counters + _DONE)
+            code.fetch_add((counters + _DONE).pointer)
 
     outputs = native.call(
         emit_worker,
@@ -130,14 +130,3 @@ def _reduced(layout: Layout, reading: Reading, table: Any) -> Any:
 def _either(condition: Int, chosen: Sequence[Memory], otherwise: Sequence[Memory]) -> list[Memory]:
     pick = lambda x, y: condition.code.select(condition.value, x.pointer, y.pointer)
     return [dataclasses.replace(x, pointer=pick(x, y)) for x, y in zip(chosen, otherwise)]
-
-
-def _fetch_add(counter: Memory) -> Int:
-    return counter.code.int(counter.code.atomic_rmw("add", counter.pointer, I64(1), "acq_rel"))
-
-
-def _wait_for(counter: Memory, value: Int) -> None:
-    code = counter.code
-    with code.forever() as leave_unless:
-        leave_unless(code.int(code.load_atomic(counter.pointer, "acquire", 8, typ=I64)) < value)
-        code.external("sched_yield", I32)

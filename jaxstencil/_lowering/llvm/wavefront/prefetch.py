@@ -13,6 +13,7 @@ from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.wavefront.layout import LINE
 from jaxstencil._lowering.llvm.wavefront.tile import Cell, Tile
 from jaxstencil._lowering.llvm.wavefront.transfers import row_of
+from jaxstencil._sizes import ceil_div
 
 _LINES_PER_TRIP = 4
 
@@ -33,7 +34,7 @@ class Upcoming:
 
     def share(self, level: Int, depth: int) -> Upcoming:
         """One level's part, of a slice that is moved once in a tick."""
-        lines = -(-self.lines // depth)
+        lines = ceil_div(self.lines, depth)
         start = self.start + level * (lines * LINE // self.array.dtype.itemsize)
         return dataclasses.replace(self, start=start, lines=lines)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from jaxstencil._lowering.llvm import host
 from jaxstencil._lowering.llvm.wavefront.layout import SHARED_CACHE, Geometry, Layout
 from jaxstencil._lowering.registry import Unsupported
-from jaxstencil._sizes import round_up
+from jaxstencil._sizes import ceil_div, round_up
 
 _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MOST_SCRATCH = 64 << 20
@@ -36,7 +36,7 @@ def _tiles(geometry: Geometry) -> Iterator[tuple[int, ...]]:
     def lengths(axis: int) -> list[int]:
         unit, least = (geometry.lanes, 128) if axis == geometry.last else (1, 8)
         counts = (2**k for k in range(shape[axis].bit_length()))
-        sizes = {round_up(-(-shape[axis] // count), unit) for count in counts}
+        sizes = {round_up(ceil_div(shape[axis], count), unit) for count in counts}
         return sorted(size for size in sizes if size >= min(least, shape[axis]))
 
     for inner in itertools.product(*map(lengths, geometry.inner)):
@@ -45,13 +45,13 @@ def _tiles(geometry: Geometry) -> Iterator[tuple[int, ...]]:
             yield (*outer, *inner)
             continue
         for count in {1, host.cores(), 2 * host.cores()}:
-            yield (*outer, -(-shape[geometry.stream] // count), *inner)
+            yield (*outer, ceil_div(shape[geometry.stream], count), *inner)
 
 
 def _cycles_per_step(layout: Layout, operations: int, length: int | None) -> float:
-    depth = length / -(-length // layout.depth) if length else layout.depth
+    depth = length / ceil_div(length, layout.depth) if length else layout.depth
     tile = _TILE + _transfer_cycles(layout) + depth * _step_cycles(layout, operations)
-    return tile * -(-layout.tiles // host.cores()) / depth
+    return tile * ceil_div(layout.tiles, host.cores()) / depth
 
 
 def _step_cycles(layout: Layout, operations: int) -> float:

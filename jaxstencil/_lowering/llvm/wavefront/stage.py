@@ -19,6 +19,7 @@ from jaxstencil._lowering.llvm.wavefront.tile import Box, Tile
 from jaxstencil._lowering.pipeline.model import Cell, Field, nodes_of
 from jaxstencil._lowering.scalar.program import BOOL, Node, labels
 from jaxstencil._lowering.scalar.stencil import Point
+from jaxstencil._sizes import round_up
 
 
 class Stage:
@@ -94,7 +95,7 @@ class Stage:
         first, end = start, (stop + (geometry.lanes - 1)) & -geometry.lanes
         if geometry.last in self.interior:
             low, high = self.interior[geometry.last]
-            first = first.max(-(-low // geometry.lanes) * geometry.lanes)
+            first = first.max(round_up(low, geometry.lanes))
             end = end.min(high // geometry.lanes * geometry.lanes).max(first)
         tests = [
             (index[axis] >= low) & (index[axis] < high)
