@@ -103,6 +103,10 @@ SOLVERS = {
         u.at[ROWS, COLUMNS].add(x),
         u.at[ROWS, COLUMNS].get(mode="fill", fill_value=-7),
     ),
+    "a point outside, read as minus zero": lambda u, x: (
+        u,
+        jnp.signbit(u.at[ROWS, COLUMNS].get(mode="fill", fill_value=-0.0)) * x,
+    ),
     "one point and a line": lambda u, x: (u.at[4, 9].add(x[0]), u[2, 1:30:3]),
     "a wall set twice": lambda u, x: (u.at[0].set(x[0]).at[:, -1].set(x[1]), u[-1, -1]),
     "a total": lambda u, x: (u * x[0], (jnp.sum(u**2), u.sum(axis=(0, 1)) * x[1])),
@@ -140,6 +144,7 @@ def test_a_clock_and_a_running_energy_ride_along_past_one_table_of_steps():
 UNFUSED = {
     "a field depends on": lambda blur, xp, u: blur(u) / xp.max(u),
     "`rev`": lambda blur, xp, u: blur(u)[::-1],
+    "`.at[...].apply`": lambda blur, xp, u: jnp.asarray(blur(u)).at[3, 4].apply(jnp.cos),
     "calls no stencil": lambda blur, xp, u: xp.roll(u, 1, 0) * 0.5,
 }
 

@@ -80,6 +80,8 @@ class Roles:
 
     def check_points(self, step: Step, values: Value, indices: Sequence[Value]) -> None:
         """Decline unless `values` are read from, or written to, a few fixed cells."""
+        if step.name == "scatter" and step.eqn.params["update_jaxpr"] is not None:
+            raise Unsupported("the step changes points with `.at[...].apply`")
         most = max(_FEW_POINTS, math.prod(self.shape) // 8)
         if not (points.is_plain(step) and 0 < values.aval.size <= most):
             raise Unsupported(f"`{step.name}` touches much of a field. Write that as a stencil")

@@ -145,9 +145,8 @@ class _Parts:
         is_missing = is_run.reshape(-1, *[1] * value.aval.ndim) & (cells < 0).reshape(
             1, *value.aval.shape
         )
-        return jnp.where(
-            is_missing, jnp.asarray(step.eqn.params["fill_value"] or 0, rows.dtype), rows
-        )
+        fill = step.eqn.params["fill_value"]
+        return jnp.where(is_missing, jnp.asarray(0 if fill is None else fill, rows.dtype), rows)
 
 
 def _typed(array: Any, value: Value) -> Any:
