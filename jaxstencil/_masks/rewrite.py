@@ -57,6 +57,8 @@ def _rewritten(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
         return _equations(eqn, Switch(tuple(eqn.params["branches"])), eqn.invars)
     if eqn.params["cond_jaxpr"].out_avals[0].shape:
         return _already_batched(eqn)
+    if _keeps_lanes_in_step(eqn):
+        return [eqn]
     return _equations(eqn, _loop(eqn.params), [_TRUE, *eqn.invars])
 
 
@@ -80,6 +82,11 @@ def _already_batched(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
             stacklevel=2,
         )
     return [eqn]
+
+
+def _keeps_lanes_in_step(eqn: core.JaxprEqn) -> bool:
+    """Equinox's loops mask their own lanes, and raise unless all of them share one counter."""
+    return any(e.primitive.name == "nonbatchable" for e in eqn.params["cond_jaxpr"].jaxpr.eqns)
 
 
 def _equations(eqn: core.JaxprEqn, flow: Flow, operands: Sequence[Any]) -> list[core.JaxprEqn]:

@@ -19,7 +19,13 @@ from jax.interpreters import ad, batching, mlir
 from jaxstencil import _compat
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._primitives.steps.mapping import in_front
-from jaxstencil._primitives.steps.primitive import bind, result_avals, run_steps, steps_p
+from jaxstencil._primitives.steps.primitive import (
+    bind,
+    keep_whole,
+    result_avals,
+    run_steps,
+    steps_p,
+)
 from jaxstencil._primitives.steps.reverse import pull_back
 from jaxstencil._primitives.tangents import zero_tangent
 
@@ -195,6 +201,7 @@ def _transpose(
 
 ad.primitive_jvps[steps_p] = _jvp
 ad.primitive_transposes[steps_p] = _transpose
+keep_whole(tangent_p)
 tangent_p.def_impl(_push_forward)
 tangent_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(tangent_p, mlir.lower_fun(_push_forward))

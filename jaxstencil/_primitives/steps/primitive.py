@@ -72,6 +72,13 @@ def bind(count: Any, arrays: Sequence[Any], jaxpr: core.ClosedJaxpr, loop: Loop)
     return steps_p.bind(count, *arrays, jaxpr=jaxpr, loop=loop, backend=backend)
 
 
+def keep_whole(primitive: Any) -> None:
+    """JAX expands high-level operations, such as `searchsorted`, before it lowers a program, and
+    asks each primitive that holds one to do so too. A step's are expanded as the step is lowered.
+    """
+    primitive.is_high = lambda *avals, **params: False
+
+
 def row_of(array: Any) -> Any:
     """Something to trace with, of the type of one row of `array`."""
     return core.mapped_aval(len(array), 0, jax.typeof(array))
@@ -138,6 +145,7 @@ def _abstract_eval(*_: Any, jaxpr: core.ClosedJaxpr, loop: Loop, backend: str) -
     return result_avals(jaxpr, loop), jaxpr.effects
 
 
+keep_whole(steps_p)
 steps_p.def_effectful_abstract_eval(_abstract_eval)
 registry.register_xla(steps_p, "xla.steps")
 registry.register_llvm(steps_p, "llvm.steps")
