@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 
 @jax.tree_util.register_dataclass
@@ -42,10 +43,18 @@ def extension_rule(rule: Rule) -> str:
     return rule if rule in _COPYING_RULES else "zero"
 
 
-def check(boundary: Any) -> None:
-    """Whatever can be checked before the arguments are known."""
+def checked(boundary: Any) -> Any:
+    """A copy, checked as far as it can be before the arguments are known."""
     for entry in boundary.values() if isinstance(boundary, Mapping) else [boundary]:
         per_axis(entry, len(entry) if isinstance(entry, list | tuple) else 1)
+    if isinstance(boundary, Mapping):
+        return {name: copied(entry) for name, entry in boundary.items()}
+    return copied(boundary)
+
+
+def copied(tree: Any) -> Any:
+    """Options are read at each trace, by when the caller may have reused a list or an array."""
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
 
 
 def per_axis(boundary: Any, rank: int) -> tuple[Sides, ...]:

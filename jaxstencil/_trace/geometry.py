@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+
 from jaxstencil._kernel.kernel import Span
 from jaxstencil._trace import boundary as boundaries
 from jaxstencil._trace.boundary import Sides
@@ -26,7 +28,7 @@ class Rim:
         return leaf in self.kept_by or not self.skipped_by
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Geometry:
     """Cell `i` of the result lies at index `origins + strides * i` of the windows."""
 
@@ -42,17 +44,14 @@ class Geometry:
             return Span(axis, origin + offsets, stride=stride)
         return Span(axis, origin + offsets.start, len(offsets), offsets.step, stride)
 
-    def computed(self) -> tuple[tuple[int, int], ...]:
-        """For each axis, the range of cells outside the rims that are skipped."""
-        bounds = [(0, size) for size in self.shape]
+    def skipped(self, leaf: int) -> np.ndarray:
+        """Which cells of a result are skipped. Where two rims meet, the later one decides."""
+        cells = np.zeros(self.shape, bool)
         for rim in self.rims:
-            start, stop = (
-                max(0, -((self.origins[rim.axis] - index) // self.strides[rim.axis]))
-                for index in (rim.low, rim.high)
-            )
-            if rim.skipped_by:
-                bounds[rim.axis] = max(start, bounds[rim.axis][0]), min(stop, bounds[rim.axis][1])
-        return tuple(bounds)
+            along = np.moveaxis(cells, rim.axis, 0)
+            index = self.origins[rim.axis] + self.strides[rim.axis] * np.arange(len(along))
+            along[(index < rim.low) | (index >= rim.high)] = not rim.keeps(leaf)
+        return cells
 
 
 def lay_out(captured: Captured, options: Options) -> Geometry:

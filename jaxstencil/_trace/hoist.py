@@ -166,7 +166,8 @@ class _Hoister:
             raise ValueError(
                 f"An offset into window `{window.name}` depends on data, so its range cannot be "
                 "inferred. Give the stencil `neighborhood=((low, high), ...)`, or make the offset "
-                "a Python int."
+                "a Python int. An array or a list that is passed as an argument is data: close "
+                "over a constant footprint, or pass it as a tuple."
             )
         axes = [axis for axis, entry in enumerate(pattern) if entry is None]
         offsets = list(pattern)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._arguments.arrays import kind_of
 from jaxstencil._trace import boundary as boundaries
 from jaxstencil._trace import window
 from jaxstencil._trace.hoist import Halo
@@ -42,7 +44,7 @@ class Options:
         dtype: Any,
         backend: Any,
     ) -> Options:
-        boundaries.check(boundary)
+        boundary = boundaries.checked(boundary)
         if not isinstance(cval, int | float | complex) and getattr(cval, "shape", None) != ():
             raise TypeError(f"cval must be a scalar, got {cval!r}.")
         if not isinstance(backend, str):
@@ -52,12 +54,12 @@ class Options:
             raise ValueError(f"stride must be at least 1, got {stride!r}.")
         return cls(
             boundary,
-            cval,
+            boundaries.copied(cval),
             None if neighborhood is None else _neighborhood(neighborhood),
             _names(standard_indexing),
             None if axes is None else _ints("axes", axes),
             strides if np.ndim(stride) else strides[0],
-            None if dtype is None else jnp.dtype(dtype),
+            None if dtype is None else _dtype(dtype),
             backend,
         )
 
@@ -89,6 +91,13 @@ def _ints(name: str, value: Any) -> tuple[int, ...]:
         raise TypeError(
             f"{name} must be a Python int or a sequence of them, got {value!r}."
         ) from None
+
+
+def _dtype(dtype: Any) -> np.dtype:
+    with contextlib.suppress(TypeError, ValueError):
+        if kind_of(found := jnp.dtype(dtype)) >= 0:
+            return found
+    raise TypeError(f"dtype must be a type of number, such as `jnp.float32`; got {dtype!r}.")
 
 
 def _names(names: Any) -> tuple[str, ...]:

@@ -109,10 +109,10 @@ class Stencil:
         """`out` supplies the cells that "skip" skips. A NumPy `out` is also written to."""
         if out is None and not kwargs and all(map(_is_plainly_traced, args)):
             return self._on_arrays(*args)
-        result, computed = self._on_anything(self._wrapped_call(args, kwargs, out))
+        result, geometry = self._on_anything(self._wrapped_call(args, kwargs, out))
         if out is not None:
             uses_out = isinstance(self._options.cval, DefaultZero)
-            _write_back(out, result, computed.value if uses_out else ())
+            _write_back(out, result, geometry.value if uses_out else None)
         return result
 
     def halo(self, /, *args: Any, **kwargs: Any) -> Halo:
@@ -166,8 +166,7 @@ class Stencil:
     def _apply(self, args: Any, kwargs: dict[str, Any], out: Any) -> tuple[Any, Static]:
         plan = self._plan(args, kwargs, out)
         results = sharding.apply_placed(plan.kernel, plan.operands, self._options.backend)
-        computed = Static(plan.geometry.computed(), tuple)
-        return plan.captured.result_tree.unflatten(results), computed
+        return plan.captured.result_tree.unflatten(results), Static(plan.geometry, Geometry)
 
     def _plan(self, args: Any, kwargs: dict[str, Any], out: Any) -> _Plan:
         options = self._options
@@ -198,11 +197,15 @@ def _checked_out(out: Any, captured: Captured, geometry: Geometry) -> list[Any]:
     return [jax.numpy.asarray(leaf) for leaf in leaves]
 
 
-def _write_back(out: Any, result: Any, computed: Sequence[tuple[int, int]]) -> None:
-    """Only computed cells are written, since `out` may be more precise than JAX's copy of it."""
+def _write_back(out: Any, result: Any, geometry: Geometry | None) -> None:
+    """Cells that `geometry` skips are left alone: `out` may be more precise than JAX's copy."""
     targets = jax.tree.leaves(as_array_if_data(out, ()))
-    pairs = [(t, x) for t, x in zip(targets, jax.tree.leaves(result)) if isinstance(t, np.ndarray)]
-    for target, value in pairs:
+    pairs = {
+        leaf: (target, value)
+        for leaf, (target, value) in enumerate(zip(targets, jax.tree.leaves(result)))
+        if isinstance(target, np.ndarray)
+    }
+    for target, value in pairs.values():
         if isinstance(value, jax.core.Tracer):
             raise TypeError(
                 "out is a NumPy array, which cannot be written to under jit, vmap or grad. Pass "
@@ -211,7 +214,8 @@ def _write_back(out: Any, result: Any, computed: Sequence[tuple[int, int]]) -> N
         if not target.flags.writeable:
             raise ValueError("out is read-only. Pass a copy, or `jnp.asarray(out)`.")
     # JAX may be reading `out` in place, so every result is fetched before any is written.
-    values = [np.asarray(value) for _, value in pairs]
-    cells = tuple(slice(start, max(start, stop)) for start, stop in computed)
-    for (target, _), value in zip(pairs, values):
-        target[cells] = value[cells]
+    values = [np.asarray(value) for _, value in pairs.values()]
+    for (leaf, (target, _)), value in zip(pairs.items(), values):
+        written = np.array(True) if geometry is None else ~geometry.skipped(leaf)
+        written = written.reshape(written.shape + (1,) * (value.ndim - written.ndim))
+        np.copyto(target, value, casting="unsafe", where=written)

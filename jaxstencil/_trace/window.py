@@ -109,7 +109,13 @@ class Window:
                 f"The ends of a slice of window `{self.name}` must be Python ints. For a moving "
                 f"slice, index with an array: `{self.name}[k + jnp.arange(3)]`."
             )
-        offsets = range(*map(operator.index, (entry.start, entry.stop, step)))
+        try:
+            offsets = range(*map(operator.index, (entry.start, entry.stop, step)))
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"A slice of window `{self.name}` takes integers, and a step other than 0; got "
+                f"{entry}. For half of a width, write `n // 2`."
+            ) from None
         check_offset(max(abs(offsets.start), abs(offsets.stop)))
         return offsets
 

@@ -74,6 +74,24 @@ def test_out_supplies_the_border_unless_cval_is_given(options, expected, backend
     assert result.tolist() == out.tolist() == expected
 
 
+@pytest.mark.parametrize(
+    "boundary", [["skip", "keep"], ["keep", "skip"], [("keep", "skip"), ("skip", "keep")]]
+)
+def test_out_is_what_is_returned_where_kept_and_skipped_rims_meet(boundary, backend):
+    cross = stencil(lambda a: a[-1, -1] + a[1, 1], boundary=boundary, backend=backend)
+    grid, out = np.arange(20, dtype="f4").reshape(4, 5), np.full((4, 5), -1, "f4")
+    expected = np.asarray(cross(grid, out=jnp.array(out)))
+    assert cross(grid, out=out).tolist() == out.tolist() == expected.tolist()
+
+
+def test_options_are_those_given_even_if_the_caller_reuses_them(backend):
+    wall, cval = np.array(1.0), np.array(2.0)
+    boundary = [[Dirichlet(wall), "constant"]]
+    around = stencil(lambda a: a[-1] + a[1], boundary=boundary, cval=cval, backend=backend)
+    wall[...], cval[...], boundary[0][1] = 50, 60, "wrap"
+    assert around(np.float32(V)).tolist() == [4, 14, 25, 13]
+
+
 def test_what_lies_left_of_1_2_3_4(backend):
     rules = {
         "constant": ("constant", [0, 0]),

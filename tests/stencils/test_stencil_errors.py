@@ -35,6 +35,8 @@ KERNELS = {
     "ellipsis": (lambda a: a[..., 0], "takes integers"),
     "mask": (lambda a: a[np.array([True]), 0], "not a boolean mask"),
     "traced slice": (lambda a: a[0 : a.position[0], 0], "must be Python ints"),
+    "float slice": (lambda a: a[-3 / 2 : 1, 0], "takes integers.*n // 2"),
+    "zero step": (lambda a: a[0:1:0, 0], "a step other than 0"),
     "too large": (lambda a: a[0:129, 0:128], "at most 16384 cells"),
     "too far": (lambda a: a[2**31, 0], "at most 16777216 cells"),
 }
@@ -80,6 +82,8 @@ def test_kernels_that_cannot_run(kernel, message):
         ({"cval": [1, 2]}, "cval must be a scalar"),
         ({"cval": 1j}, "float32 cannot hold"),
         ({"cval": 0.5, "dtype": int}, "int32 cannot hold"),
+        ({"dtype": str}, "dtype must be a type of number"),
+        ({"dtype": "decimal"}, "dtype must be a type of number"),
         ({"neighborhood": (-1, 1)}, r"\(low, high\) pair of ints for each axis"),
         ({"neighborhood": [(-1, 1)]}, "1 pairs, but the stencil has 2 axes"),
         ({"neighborhood": [(1, -1), (0, 0)]}, "low <= high"),
