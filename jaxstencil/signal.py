@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._arguments.arrays import as_array_if_data
 from jaxstencil._arguments.checks import static_int
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.scan_along_axis import scan_along_axis_p
@@ -22,6 +24,8 @@ __all__ = ["ema", "lfilter", "sosfilt"]
 _MOST_SECTIONS = 128
 # Native code is unrolled over the delays too. Past this many it compiles slowly, and gains little.
 _MOST_NATIVE_DELAYS = 128
+# Below this, float32 cannot hold the product with a sample that is as small as its epsilon.
+_LEAST_SAFE_GAIN = 1e-31
 _USUAL = frozenset(map(np.dtype, [np.int16, np.float32, np.float64]))
 
 _compiled = functools.partial(jax.jit, static_argnames=("axis", "backend"))
@@ -54,6 +58,7 @@ def lfilter(
             )
     if not isinstance(a, jax.core.Tracer) and np.ravel(np.asarray(a))[0] == 0:
         raise ValueError("a[0] must not be 0, since it divides the other coefficients.")
+    _warn_of_underflow("b", b, "Use sosfilt, with the gain shared between its sections")
     y, zf = _lfilter(b, a, x, zi, **_options(axis, backend))
     return y if zi is None else (y, zf)
 
@@ -74,8 +79,11 @@ def sosfilt(sos: Any, x: Any, axis: int = -1, zi: Any = None, *, backend: str = 
         raise ValueError(
             f"sos has {len(sos)} sections, and the limit is {_MOST_SECTIONS}. Apply them in parts."
         )
-    if not isinstance(sos, jax.core.Tracer) and np.any(np.asarray(sos)[..., 3] != 1):
-        raise ValueError("sos[:, 3] must be all ones. Divide each section by its own sos[i, 3].")
+    if not isinstance(sos, jax.core.Tracer):
+        known = np.asarray(sos)
+        if np.any(known[..., 3] != 1):
+            raise ValueError("sos[:, 3] must be all ones. Divide each section by its sos[i, 3].")
+        _warn_of_underflow("sos[:, :3]", known[..., :3], "Share the gain between the sections")
     y, zf = _sosfilt(sos, x, zi, **_options(axis, backend))
     return y if zi is None else (y, zf)
 
@@ -106,7 +114,8 @@ def _lfilter(b: Any, a: Any, x: Any, zi: Any, *, axis: int, backend: str) -> tup
     axis = lanes.time_axis("x", x, axis)
     state = _delays(state, zi is not None, (), x.shape, axis, order)
     b, a = jnp.atleast_1d(b, a)
-    b, a = b / a[0], a / a[0]
+    with jax.numpy_dtype_promotion("standard"):
+        b, a = b / a[0], a / a[0]
     if not order:
         y = x * b[0].astype(x.dtype)
         return y, jnp.zeros_like(y, shape=_with(y.shape, axis, 0))
@@ -200,11 +209,35 @@ def _arrays(**named: Any) -> list[Any]:
         is_sequence = isinstance(value, list | tuple)
         if is_sequence and any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
             value = jnp.asarray(value)
-        array = as_arrays(name, np.asarray(value) if isinstance(value, list | tuple) else value)
+        value = np.asarray(value) if isinstance(value, list | tuple) else value
+        array = as_arrays(name, _float_if_wide(as_array_if_data(value)))
         if not jax.tree_util.all_leaves([array]) and (name, array) != ("zi", None):
             raise TypeError(f"{name} must be an array, got {value!r}.")
         arrays.append(array)
     return arrays
+
+
+def _float_if_wide(value: Any) -> Any:
+    """On its way to a float, an integer would wrap if JAX first narrowed it to 32 bits."""
+    if type(value) is int:
+        return value if abs(value) < 2**31 else float(value)
+    if not (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu"):
+        return value
+    fits = value.itemsize <= 4 or -(2**31) <= value.min(initial=0) <= value.max(initial=0) < 2**31
+    return value if fits else value.astype(np.float64)
+
+
+def _warn_of_underflow(name: str, numerators: Any, fix: str) -> None:
+    """SciPy puts all of a design's gain in one numerator, and a narrow band's gain is minute."""
+    if isinstance(numerators, jax.core.Tracer) or jax.config.jax_enable_x64:
+        return
+    gains = np.abs(np.atleast_2d(np.asarray(numerators))).max(-1).tolist()
+    if (gain := min(filter(None, gains), default=1)) < _LEAST_SAFE_GAIN:
+        warnings.warn(
+            f"{name} has a gain of {gain:.0e}, so products underflow in single precision and the "
+            f"output may be all zeros. {fix}, or turn on jax_enable_x64.",
+            stacklevel=3,
+        )
 
 
 def _options(axis: Any, backend: str) -> dict[str, Any]:

@@ -115,7 +115,7 @@ def transpose(
     states = [i for i in linear if i < count]
     streams = [i for i in linear if domain.axis in recurrence.layouts[i]]
     sums = [i for i in linear if i not in states and i not in streams]
-    long = domain.length > _LONGEST_PLAIN_SUM
+    long = jax.export.is_symbolic_dim(domain.length) or domain.length > _LONGEST_PLAIN_SUM
     compensated = [i for i in sums if long and jnp.finfo(items[i].dtype).bits < 64]
     driven = [i for i in cotangents if i >= count and recurrence.body[i] in dependent]
     carried = [

@@ -11,7 +11,14 @@ from jax.interpreters import ad, batching
 
 from jaxstencil import _compat, _meshes
 from jaxstencil._kernel import recurrence_derivatives
-from jaxstencil._kernel.recurrence import Recurrence, assemble, batch, lane_sharding, spread
+from jaxstencil._kernel.recurrence import (
+    Recurrence,
+    assemble,
+    batch,
+    lane_sharding,
+    size_of,
+    spread,
+)
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.batch_axes import sharded_like
 from jaxstencil._primitives.tangents import is_nonzero, zero_tangent
@@ -50,7 +57,7 @@ def _batch(
         if dim > len(layouts[i]):
             arrays[i] = jnp.moveaxis(arrays[i], dim, 0)
             dims[i] = batched[i] = 0
-    largest = max(batched, key=lambda i: arrays[i].size)
+    largest = max(batched, key=lambda i: size_of(arrays[i]))
     dim = batched[largest]
     axis = layouts[largest][dim - 1] + 1 if dim else 0
     derived = batch(recurrence, arrays[largest].shape[dim], axis, dims)

@@ -84,7 +84,7 @@ def broadcast(operands: Sequence[Operand]) -> Shape:
                 f"{operand.name}, of shape {operand.array.shape}, has lanes {operand.lanes}, which "
                 f"do not broadcast against the lanes {shape} of the other arguments. {fix}"
             )
-        shape = np.broadcast_shapes(shape, operand.lanes)
+        shape = jnp.broadcast_shapes(shape, operand.lanes)
     return shape
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxstencil._arguments.arrays import as_array_if_data
 from jaxstencil._arguments.checks import check_function, static_int
@@ -73,13 +74,18 @@ def as_arrays(name: str, tree: Any, sequences: Any = list) -> Any:
     def converted(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
             return leaf
-        leaf = as_array_if_data(leaf, sequences)
+        leaf = as_array_if_data(np.asarray(leaf) if isinstance(leaf, range) else leaf, sequences)
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:
+            leaf = leaf.astype(leaf.dtype.newbyteorder("="))
         try:
             jax.typeof(leaf)
         except TypeError:
+            got = f"{leaf!r:.80}. Close over anything else"
+            if isinstance(leaf, np.ndarray | np.generic):
+                got = f"the dtype {leaf.dtype}. Convert it to one that JAX has"
             raise TypeError(
                 f"{name}{jax.tree_util.keystr(path)} must be a number or an array of numbers, got "
-                f"{leaf!r}. Close over anything else."
+                f"{got}."
             ) from None
         return leaf
 

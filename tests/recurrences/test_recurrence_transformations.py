@@ -129,6 +129,14 @@ def test_strict_settings_and_export():
     assert_close(jax.export.export(jax.jit(fun))(0.5, x).call(0.5, x), wanted)
 
 
+def test_an_export_takes_any_number_of_lanes_and_steps():
+    fun = jax.vmap(jax.value_and_grad(smooth), (0, None))
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("lanes, steps"), "f4")
+    alphas = np.float32([0.5, 1])
+    call = jax.export.export(jax.jit(fun))(alphas, symbolic).call
+    assert_close(call(alphas, np.float32([[2, 0]] * 3)), tuple(np.array([[3.75, 12], [12, 24]])))
+
+
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
 def test_sharded_lanes_stay_sharded(how):
     kind = jax.sharding.AxisType.Auto if how == "auto" else jax.sharding.AxisType.Explicit

@@ -164,6 +164,7 @@ def add(state, x):
         ((add, 0, [1]), {"backend": "c"}, ValueError, "backend must be one of"),
         ((add, 0, [1]), {"state_ndim": 1}, ValueError, "state_ndim must be an int from 0 to 0"),
         ((add, 0, None), {}, ValueError, "xs must hold an array"),
+        ((add, 0, np.zeros(2, "M8[s]")), {}, TypeError, "the dtype datetime64.*Convert it"),
         ((add, "0", [1]), {}, TypeError, "init must be a number"),
         ((add, 0, {"a": [1], "b": [1, 2]}), {}, ValueError, "equally long"),
         ((add, noise(3), noise(2, 3)), {}, ValueError, r"init, of shape \(3,\).*state_ndim"),
@@ -177,6 +178,10 @@ def add(state, x):
 def test_mistakes_are_explained(arguments, options, error, message):
     with pytest.raises(error, match=message):
         scan_along_axis(*arguments, **options)
+
+
+def test_a_range_is_an_array():
+    assert scan_along_axis(add, 0, range(4))[0] == 6
 
 
 @pytest.mark.triton

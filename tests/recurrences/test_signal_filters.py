@@ -120,3 +120,24 @@ def test_gradients_against_differences_of_scipy(name, arguments, backend):
 def test_mistakes_are_explained(call, error, message):
     with pytest.raises(error, match=message):
         call(noise(2, 3))
+
+
+@pytest.mark.parametrize("x", [np.array([2**40, 0]), [2**40, 0], np.array([2**40, 0], ">f8")])
+def test_wide_integers_and_swapped_bytes_keep_their_values(x):
+    with jax.enable_x64(False):
+        assert signal.ema(x, 0.5, 2**41)[0].tolist() == [3 * 2**39, 3 * 2**38]
+
+
+def test_a_gain_that_would_underflow_is_warned_of():
+    sos = scipy.signal.butter(16, 0.001, output="sos")
+    with jax.enable_x64(False):
+        with pytest.warns(UserWarning, match="gain of 3e-45.*Share the gain"):
+            jax.eval_shape(lambda: signal.sosfilt(sos, noise(4)))
+        with pytest.warns(UserWarning, match="gain of 1e-40.*Use sosfilt"):
+            jax.eval_shape(lambda: signal.lfilter([1e-40, 0], [1, 0.5], noise(4)))
+
+
+def test_a_complex_numerator_under_strict_promotion():
+    arguments = [1j, 2], [2.0, 0.5], noise(9)
+    with jax.numpy_dtype_promotion("strict"):
+        assert_close(signal.lfilter(*arguments), scipy.signal.lfilter(*arguments))

@@ -37,12 +37,11 @@ def _loop(
     step_all_lanes = _batched_step(recurrence, layouts, hidden_zero)
     # XLA would replace a loop of one step by its body, and then round it differently, by fusing
     # it with what lies around. So that loop gets room for two steps, and a hidden count.
-    room = max(domain.length, 2)
-    steps = domain.length if domain.length > 1 else hidden_zero + 1
+    room, steps = (2, hidden_zero + 1) if domain.length == 1 else (domain.length, domain.length)
 
     def time_first(x: Any, layout: Layout) -> Any:
         x = jnp.moveaxis(x, layout.index(domain.axis), 0)
-        return x if len(x) == room else jnp.concatenate([x, x])
+        return x if x.shape[0] == room else jnp.concatenate([x, x])
 
     streams = {i: time_first(arrays[i], x) for i, x in enumerate(layouts) if domain.axis in x}
 
