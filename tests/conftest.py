@@ -26,6 +26,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def _young_heap():
+    """JAX's leak checker walks every object that is not frozen, many times over."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(params=["xla", "llvm"])
 def backend(request):
     """Each CPU back end by name, so that a fallback cannot pass for it."""
