@@ -4,7 +4,7 @@ import hypothesis
 import jax
 import pytest
 
-pytest_plugins = ["tests.no_gpu"]
+pytest_plugins = ["tests.no_gpu", "tests.thinning"]
 
 # Tracing makes many small objects, and the default thresholds spend much of a run on them.
 gc.set_threshold(100_000, 50, 100)
