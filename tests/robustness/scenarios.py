@@ -5,9 +5,11 @@ Several share one process if `then` joins them.
 """
 
 import concurrent.futures
+import contextlib
 import ctypes
 import functools
 import gc
+import itertools
 import json
 import mmap
 import os
@@ -22,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxstencil
-from jaxstencil._lowering.llvm import native
+from jaxstencil._lowering.llvm import compiler, native
 
 
 def usage():
@@ -147,23 +149,31 @@ def interrupted(*names):
     return found
 
 
-def interrupted_anywhere(count):
-    """Interrupts the first call of each kernel at a random moment, and then calls it again."""
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    x, rng, seconds, hits = jnp.ones((16, 40)), np.random.default_rng(0), 0, 0
-    for i in range(int(count)):
+def interrupted_compiling():
+    """Interrupts the compiler at each of its calls and returns in turn, and then calls again.
+
+    A timer would land in JAX too, whose own caches do not all survive an interrupt.
+    """
+    x = jnp.ones((16, 40))
+    for i in itertools.count():
         ours = jaxstencil.stencil(lambda a, i=i: a[1, 0] + i, boundary="edge", backend="llvm")
-        began = time.monotonic()
-        try:
-            # The first two calls import modules and are timed. A timer of zero is off.
-            signal.setitimer(signal.ITIMER_REAL, rng.uniform(0, seconds) * (i > 1))
+        events = itertools.count()
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt_at(i, events))
             ours(x)
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            seconds = time.monotonic() - began
-        except BaseException:  # JAX and ctypes wrap some interrupts in errors of their own.
-            hits += 1
+        sys.setprofile(None)
         assert (np.asarray(ours(x)) == i + 1).all()
-    return hits
+        if next(events) <= i:
+            return i
+
+
+def interrupt_at(count, events):
+    def hook(frame, event, _):
+        is_compilers = frame.f_back and frame.f_back.f_globals is vars(compiler)
+        if is_compilers and event in ("call", "return") and next(events) == count:
+            raise KeyboardInterrupt
+
+    return hook
 
 
 def leaving(*names):

@@ -63,7 +63,7 @@ def test_the_compiler_keeps_only_the_code(memory):
 
 
 def test_ctrl_c_and_then_exit_with_work_in_flight():
-    scenarios = "interrupted", *LOOPS, "then interrupted_anywhere 20 then leaving", *LOOPS
+    scenarios = "interrupted", *LOOPS, "then interrupted_compiling then leaving", *LOOPS
     with started(*scenarios) as child:
         for _ in LOOPS:
             assert child.stdout.readline() == "waiting\n"
