@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-
-import numpy as np
+from collections.abc import Iterator
 
 from jaxstencil._kernel.kernel import Span
+from jaxstencil._sizes import ceil_div
 from jaxstencil._trace import boundary as boundaries
 from jaxstencil._trace.boundary import Sides
 from jaxstencil._trace.capture import Captured
@@ -44,14 +44,20 @@ class Geometry:
             return Span(axis, origin + offsets, stride=stride)
         return Span(axis, origin + offsets.start, len(offsets), offsets.step, stride)
 
-    def skipped(self, leaf: int) -> np.ndarray:
-        """Which cells of a result are skipped. Where two rims meet, the later one decides."""
-        cells = np.zeros(self.shape, bool)
-        for rim in self.rims:
-            along = np.moveaxis(cells, rim.axis, 0)
-            index = self.origins[rim.axis] + self.strides[rim.axis] * np.arange(len(along))
-            along[(index < rim.low) | (index >= rim.high)] = not rim.keeps(leaf)
-        return cells
+    def unskipped(self, leaf: int) -> Iterator[tuple[slice, ...]]:
+        """Boxes of the cells that are computed or kept. Where rims meet, the later one decides."""
+        rest = [slice(0, size) for size in self.shape]
+        for rim in reversed(self.rims):
+            axis, along = rim.axis, rest[rim.axis]
+            ends = (
+                ceil_div(i - self.origins[axis], self.strides[axis]) for i in (rim.low, rim.high)
+            )
+            start, stop = (min(max(end, along.start), along.stop) for end in ends)
+            if rim.keeps(leaf):
+                for slab in slice(along.start, start), slice(stop, along.stop):
+                    yield (*rest[:axis], slab, *rest[axis + 1 :])
+            rest[axis] = slice(start, max(start, stop))
+        yield tuple(rest)
 
 
 def lay_out(captured: Captured, options: Options) -> Geometry:

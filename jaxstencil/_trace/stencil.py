@@ -216,6 +216,5 @@ def _write_back(out: Any, result: Any, geometry: Geometry | None) -> None:
     # JAX may be reading `out` in place, so every result is fetched before any is written.
     values = [np.asarray(value) for _, value in pairs.values()]
     for (leaf, (target, _)), value in zip(pairs.items(), values):
-        written = np.array(True) if geometry is None else ~geometry.skipped(leaf)
-        written = written.reshape(written.shape + (1,) * (value.ndim - written.ndim))
-        np.copyto(target, value, casting="unsafe", where=written)
+        for box in [()] if geometry is None else geometry.unskipped(leaf):
+            target[box] = value[box]
