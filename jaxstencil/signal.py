@@ -206,10 +206,9 @@ def _arrays(**named: Any) -> list[Any]:
             arrays.append(value)
             continue
         # Coefficients that are being fitted often come as a list of tracers.
-        is_sequence = isinstance(value, list | tuple)
-        if is_sequence and any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
-            value = jnp.asarray(value)
-        value = np.asarray(value) if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            has_jax = any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
+            value = jnp.asarray(value) if has_jax else np.asarray(value)
         array = as_arrays(name, _float_if_wide(as_array_if_data(value)))
         if not jax.tree_util.all_leaves([array]) and (name, array) != ("zi", None):
             raise TypeError(f"{name} must be an array, got {value!r}.")

@@ -38,9 +38,10 @@ def as_array_if_data(value: Any, sequences: Any = list) -> Any:
 
 def _holds_only_scalars(value: Any) -> bool:
     """An outer `jit` turns a list's numbers into tracers, which must not change its meaning."""
-    if type(value) in (list, tuple, range):
+    if type(value) in (list, tuple):
         return all(map(_holds_only_scalars, value))
-    return isinstance(value, _NUMBERS) or (isinstance(value, jax.Array) and value.ndim == 0)
+    is_plain = isinstance(value, (range, *_NUMBERS))
+    return is_plain or (isinstance(value, jax.Array) and value.ndim == 0)
 
 
 @functools.lru_cache(maxsize=64)

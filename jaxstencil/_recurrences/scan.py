@@ -56,7 +56,7 @@ def scan_along_axis(
     init = as_arrays("init", init)
     return _compiled(f)(
         init,
-        as_arrays("xs", xs, (list, tuple)),
+        as_arrays("xs", xs, (list, tuple, range)),
         as_arrays("params", params),
         axis=static_int(axis, "axis"),
         reverse=bool(reverse),
@@ -65,7 +65,7 @@ def scan_along_axis(
     )
 
 
-def as_arrays(name: str, tree: Any, sequences: Any = list) -> Any:
+def as_arrays(name: str, tree: Any, sequences: Any = (list, range)) -> Any:
     """A pytree whose leaves `jit` accepts. Buffers and `sequences` of numbers become arrays."""
 
     def is_data(node: Any) -> bool:
@@ -74,7 +74,7 @@ def as_arrays(name: str, tree: Any, sequences: Any = list) -> Any:
     def converted(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array):
             return leaf
-        leaf = as_array_if_data(np.asarray(leaf) if isinstance(leaf, range) else leaf, sequences)
+        leaf = as_array_if_data(leaf, sequences)
         if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:
             leaf = leaf.astype(leaf.dtype.newbyteorder("="))
         try:
