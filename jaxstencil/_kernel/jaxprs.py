@@ -74,6 +74,18 @@ def place(picked: Iterable[Any], flags: Iterable[bool], others: Iterable[Any]) -
     return [next(remaining) if flag else other for flag, other in zip(flags, others)]
 
 
+def of_some(
+    run: Callable[[list[Any]], T], arrays: Sequence[Any], moving: Sequence[int]
+) -> Callable[..., T]:
+    """`run` as a function of the arrays at these indices, with the others fixed."""
+
+    def fun(*points: Any) -> T:
+        changed = dict(zip(moving, points))
+        return run([changed.get(i, array) for i, array in enumerate(arrays)])
+
+    return fun
+
+
 def edited(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
     return Jaxpr(jaxpr.jaxpr.replace(**changes), jaxpr.consts)
 

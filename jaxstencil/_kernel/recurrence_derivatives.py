@@ -19,6 +19,7 @@ import jax.numpy as jnp
 
 from jaxstencil import _graph
 from jaxstencil._graph import Request, Value
+from jaxstencil._kernel.jaxprs import of_some
 from jaxstencil._kernel.recurrence import Layout, Recurrence, assemble, collect
 
 Apply = Callable[[Recurrence, Sequence[Any]], list[Any]]
@@ -86,14 +87,15 @@ def _tangent_step(
     def step(request: Request) -> list[Any]:
         primals = [request(_Label("primal", i), item) for i, item in enumerate(items)]
 
-        def primal(*chosen: Any) -> tuple[list[Any], list[Any]]:
-            given = dict(zip(perturbed, chosen))
-            results = recurrence.step([given.get(i, x) for i, x in enumerate(primals)])
+        def primal(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            results = recurrence.step(values)
             return [results[i] for i in inexact], results[:count]
 
         # Unlike `jax.jvp`, this separates the linear part of each loop and branch, which is what
         # lets the adjoint transpose it.
-        _, linear, updates = jax.linearize(primal, *(primals[i] for i in perturbed), has_aux=True)
+        _, linear, updates = jax.linearize(
+            of_some(primal, primals, perturbed), *(primals[i] for i in perturbed), has_aux=True
+        )
         return [*updates, *linear(*(request(_Label("tangent", i), items[i]) for i in perturbed))]
 
     values = _graph.trace(step)

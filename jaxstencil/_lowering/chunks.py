@@ -10,21 +10,13 @@ import jax
 import jax.experimental
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
-from jax.interpreters import mlir
 
-from jaxstencil import _meshes
+from jaxstencil._kernel.control.varying import as_local
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._sizes import ceil_div
 
 # `run(count, carry, xs, loop)` gives the last carry and the ys.
 Run = Callable[[Any, Sequence[Any], Sequence[Any], Loop], tuple[list[Any], list[Any]]]
-
-# Lowerings do not track what varies between the devices of a `shard_map`, but calls within a step
-# still say so of their results, which a loop would take for a change of type.
-_local_p = core.Primitive("jaxstencil_local")
-_local_p.def_abstract_eval(_meshes.unvarying)
-mlir.register_lowering(_local_p, lambda ctx, array: [array])
 
 _PROGRESS_UPDATES = 100
 _FEWEST_STEPS_PER_UPDATE = 8
@@ -89,22 +81,20 @@ def counted_loop(count: Any, body: Callable[[Any, Any], Any], state: Any, togeth
     loop keeps it. With several steps in a trip, the last can write there directly.
     """
 
+    # Under `shard_map`, calls within a step still say that their results vary between devices,
+    # which the loop would take for a change of type.
     def once(index: Any, state: Any) -> Any:
-        return jax.tree.map(_as_local, body(index, state))
+        return jax.tree.map(as_local, body(index, state))
 
     def trip(index: Any, state: Any) -> Any:
         for offset in range(together):
             state = once(index * together + offset, state)
         return state
 
-    count, state = jax.tree.map(_as_local, (count, state))
+    count, state = jax.tree.map(as_local, (count, state))
     trips = count // together
     state = lax.fori_loop(jnp.int32(0), trips, trip, state)
     return lax.fori_loop(trips * together, count, once, state) if together > 1 else state
-
-
-def _as_local(array: Any) -> Any:
-    return _local_p.bind(array) if _meshes.varying_axes(jax.typeof(array)) else array
 
 
 class _Bar:

@@ -16,12 +16,11 @@ from jax.extend import core
 from jaxstencil import _compat, _movement
 from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control import graphs
-from jaxstencil._kernel.control.flow import Flow, Switch, While
+from jaxstencil._kernel.control.flow import MASKED, Flow, Switch, While
 from jaxstencil._kernel.control.lanes import Lanes
 from jaxstencil._kernel.jaxprs import Jaxpr, split
 from jaxstencil._primitives.masked import masked_switch_p, masked_while_p
 
-_MASKED = ("masked_switch", "masked_tangent", "masked_while")
 # These batch the jaxprs in their parameters with the rules of the primitives in them.
 _TRANSPARENT = _movement.names(
     """call closed_call cond custom_jvp_call custom_linear_solve custom_vjp_call eval_jaxpr jit
@@ -42,7 +41,7 @@ def _rewritten(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
     if kernels := graphs.map_params(eqn.params, _rewritten):
         return [eqn.replace(params=eqn.params | kernels)]
     if name not in _TRANSPARENT:
-        if name not in _MASKED and _hides_control_flow(eqn):
+        if name not in MASKED and _hides_control_flow(eqn):
             _warn(f"inside {_compat.display_name(eqn)}", "Apply masked to the function inside it")
         return [eqn]
     changes = jaxprs.map_params(eqn, rewrite) | _compat.wrap_backward_rule(eqn, _masked_rule)

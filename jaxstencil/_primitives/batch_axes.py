@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import batching
 
 from jaxstencil import _meshes
 
@@ -40,6 +41,11 @@ def with_new_axis(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any
 def mapped_first(arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
     """The same, except that an operand that is not mapped gains no axis."""
     return [jnp.moveaxis(x, dim, 0) if dim else x for x, dim in zip(arrays, dims)]
+
+
+def in_front(axis: Any, array: Any, dim: int | None) -> Any:
+    """One operand with the mapped axis first, broadcast along it if it is not mapped."""
+    return batching.bdim_at_front(array, dim, axis.size, axis.explicit_mesh_axis)
 
 
 def summed_to(x: Any, shape: Sequence[int]) -> Any:

@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching
 
 from jaxstencil import _meshes
 from jaxstencil._lowering import registry
+from jaxstencil._primitives.batch_axes import in_front
 from jaxstencil._primitives.fence import fence
 from jaxstencil._primitives.ring_read import gather
 
@@ -52,10 +53,7 @@ def _batch(
 ) -> tuple[Any, int | None]:
     if all(dim is None for dim in dims):
         return ring_insert_p.bind(*arrays, **params), None
-    leading = [
-        batching.bdim_at_front(array, dim, axis.size, axis.explicit_mesh_axis)
-        for array, dim in zip(arrays, dims)
-    ]
+    leading = [in_front(axis, array, dim) for array, dim in zip(arrays, dims)]
     return write_rows(*leading, **params), 0
 
 

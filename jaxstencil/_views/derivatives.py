@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxstencil._kernel.jaxprs import of_some
+
 Run = Callable[[Sequence[Any]], list[Any]]
 
 
@@ -24,13 +26,3 @@ def differentiated_as(
     custom = jax.custom_jvp(lambda *arrays: run(arrays))
     custom.defjvp(rule, symbolic_zeros=True)
     return custom(*arrays)
-
-
-def of_some(run: Run, arrays: Sequence[Any], moving: Sequence[int]) -> Callable[..., list[Any]]:
-    """`run` as a function of the arrays at these indices, with the others fixed."""
-
-    def fun(*points: Any) -> list[Any]:
-        changed = dict(zip(moving, points))
-        return run([changed.get(i, array) for i, array in enumerate(arrays)])
-
-    return fun

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 from jaxstencil import _compat, _graph
 from jaxstencil._graph import Step, Value
+from jaxstencil._kernel.jaxprs import of_some
 from jaxstencil._views import cells
 from jaxstencil._views.cells import Labels
-from jaxstencil._views.derivatives import of_some
 
 Labelled = tuple[Value, Labels]
 

@@ -20,10 +20,11 @@ from jax.extend import core
 
 from jaxstencil import _compat, _graph, _meshes, _movement
 from jaxstencil._graph import Step, Value
+from jaxstencil._kernel.jaxprs import of_some
 from jaxstencil._kernel.kernel import ZERO_FILL, Reader, Tap, make_kernel, trace_body
 from jaxstencil._primitives.stencil import apply_kernel, stencil_p
 from jaxstencil._views import running, tiles
-from jaxstencil._views.derivatives import Run, differentiated_as, of_some
+from jaxstencil._views.derivatives import Run, differentiated_as
 from jaxstencil._views.tiles import CellFunction, Windows
 
 # A stencil unrolls its window. Above the first width, only a simple body and much work repay that.

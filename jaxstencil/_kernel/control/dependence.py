@@ -24,11 +24,13 @@ def follow(jaxpr: Jaxpr, inputs: Sequence[Labels]) -> list[Labels]:
     return [union(inputs[i] for i in sources) for sources in sources_of(jaxpr)]
 
 
-def follow_loop(body: Jaxpr, consts: Sequence[Labels], state: Sequence[Labels]) -> list[Labels]:
-    """The labels of the state after any number of trips through `body(*consts, *state)`."""
+def follow_loop(
+    body: Jaxpr, consts: Sequence[Labels], state: Sequence[Labels], xs: Sequence[Labels] = ()
+) -> list[Labels]:
+    """The labels of the state after any number of trips through `body(*consts, *state, *xs)`."""
     state = list(state)
     while True:
-        following = [a | b for a, b in zip(state, follow(body, [*consts, *state]))]
+        following = [a | b for a, b in zip(state, follow(body, [*consts, *state, *xs]))]
         if following == state:
             return state
         state = following
@@ -49,12 +51,8 @@ def _through(eqn: core.JaxprEqn, inputs: list[Labels]) -> list[Labels]:
         return follow(callee, inputs)
     if name == "scan":
         consts, carry, xs = split(inputs, *_compat.scan_counts(eqn))
-        while True:
-            outputs = follow(params["jaxpr"], [*consts, *carry, *xs])
-            following = [a | b for a, b in zip(carry, outputs)]
-            if following == carry:
-                return carry + outputs[len(carry) :]
-            carry = following
+        carry = follow_loop(params["jaxpr"], consts, carry, xs)
+        return carry + follow(params["jaxpr"], [*consts, *carry, *xs])[len(carry) :]
     if name in ("masked_while", "masked_switch"):
         return params["flow"].follow(inputs)
     return [union(inputs)] * len(eqn.outvars)

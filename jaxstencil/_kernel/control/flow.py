@@ -14,6 +14,8 @@ from jaxstencil._kernel.control.dependence import Labels, union
 from jaxstencil._kernel.jaxprs import Jaxpr, split
 
 MOST_TRIPS = 2**31 - 1
+# The names of the primitives that hold a flow.
+MASKED = ("masked_switch", "masked_tangent", "masked_while")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

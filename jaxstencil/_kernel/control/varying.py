@@ -21,11 +21,15 @@ batching.defvectorized(_local_p)
 mlir.register_lowering(_local_p, lambda ctx, x: [x])
 
 
+def as_local(array: Any) -> Any:
+    """The same array, with a type that no longer says where it varies."""
+    return _local_p.bind(array) if _meshes.varying_axes(jax.typeof(array)) else array
+
+
 def call_locally(jaxpr: Jaxpr, *arrays: Any, run: Callable[..., Any] = call) -> list[Any]:
     """`run(jaxpr, *arrays)` in a lowering."""
     typed = [_meshes.vary(x, _meshes.varying_axes(aval)) for x, aval in zip(arrays, jaxpr.in_avals)]
-    results = run(jaxpr, *typed)
-    return [_local_p.bind(x) if _meshes.varying_axes(jax.typeof(x)) else x for x in results]
+    return list(map(as_local, run(jaxpr, *typed)))
 
 
 def zeros(aval: Any) -> Any:

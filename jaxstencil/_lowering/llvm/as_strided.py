@@ -15,7 +15,7 @@ from jaxstencil._kernel.layout import Layout
 from jaxstencil._lowering import offsets, registry
 from jaxstencil._lowering.copy_nest import Loop, Nest
 from jaxstencil._lowering.llvm import host, native
-from jaxstencil._lowering.llvm.builder import I64, Code, Int
+from jaxstencil._lowering.llvm.builder import Code, Int
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._sizes import ceil_div
 
@@ -67,9 +67,7 @@ def _store(array: Memory, view: Memory, lanes: int, step: int) -> None:
 
 
 def _add(array: Memory, view: Memory, lanes: int, step: int) -> None:
-    code = array.code
-    add: Any = {"f": code.fadd, "b": code.or_}.get(array.dtype.kind, code.add)
-    array.store(add(array.load(lanes), view.load(lanes, step=step)))
+    array.store(array.combined("add", array.load(lanes), view.load(lanes, step=step)))
 
 
 def _element_type(dtype: Any, is_added: bool) -> tuple[np.dtype, int]:
@@ -185,7 +183,6 @@ class _Copy:
     def _move(self, place: _Place, lanes: int, step: int) -> None:
         index = place.array
         if self.origins is not None:
-            origin = (self.origins + place.offsets).load_scalar()
-            index += self.code.int(origin if origin.type == I64 else self.code.sext(origin, I64))
+            index += (self.origins + place.offsets).load_index()
         array, view = self.array + index * self.parts, self.view + place.view * self.parts
         self.transfer(array, view, lanes * self.parts, step)

@@ -18,7 +18,7 @@ from jaxstencil._lowering.llvm.emit import check_size, emit_together
 from jaxstencil._lowering.llvm.invariants import Invariants
 from jaxstencil._lowering.scalar.masked_while import FlatFlow, lower_with
 from jaxstencil._lowering.scalar.program import Node, in_order
-from jaxstencil._sizes import ceil_div
+from jaxstencil._sizes import ceil_div, floor_power_of_two
 
 # Trip counts are not known, so the work is sized as if there were this many.
 _TYPICAL_TRIPS = 64
@@ -38,7 +38,7 @@ class Schedule:
         if operations > (_LARGE_PROGRAM if flat.count < _FEW_LANES else _SLOW_TO_COMPILE):
             registry.prefer_another(f"XLA compiles these {operations} operations far sooner")
         lanes = host.target().lanes(node.dtype for node in in_order(flat.outputs))
-        lanes = min(lanes, 1 << flat.count.bit_length() - 1)
+        lanes = min(lanes, floor_power_of_two(flat.count))
         # More vectors fill one another's waits, until they run out of registers.
         has_room = host.target().vector_bits == 512 or _is_one_chain(flat.outputs)
         is_small = has_room and operations <= _SMALL_PROGRAM

@@ -12,6 +12,7 @@ from jaxstencil._lowering.llvm.builder import (
     I1,
     I8,
     I32,
+    I64,
     POINTER,
     VOID,
     Code,
@@ -44,6 +45,10 @@ class Memory:
     def load_scalar(self) -> Any:
         value = self.code.load(self.pointer, typ=stored_type(self.dtype), align=self.dtype.itemsize)
         return self._from_stored(value)
+
+    def load_index(self) -> Int:
+        """A signed integer of any width."""
+        return self.code.int(self.code.sext(self.load_scalar(), I64))
 
     def store_scalar(self, value: Any) -> None:
         self.code.store(self._to_stored(value), self.pointer, align=self.dtype.itemsize)
@@ -88,6 +93,18 @@ class Memory:
         self.code.external(
             "llvm.prefetch.p0", VOID, self.pointer, I32(int(for_writing)), I32(4 - level), I32(1)
         )
+
+    def combined(self, op: str, x: Any, y: Any) -> Any:
+        """The "add" or "sub" of two values of this dtype. Bools add by `or`."""
+        instruction = {"f": "f" + op, "b": "or_"}.get(self.dtype.kind, op)
+        return getattr(self.code, instruction)(x, y)
+
+    def add_lanes(self, vector: Any) -> None:
+        """Add every lane of a vector to the one element here."""
+        while (half := vector.type.count // 2) > 0:
+            halves = (self.code.shuffle(vector, vector, range(k, k + half)) for k in (0, half))
+            vector = self.combined("add", *halves)
+        self.store(self.combined("add", self.load(1), vector))
 
     def _address(self, offset: Int) -> Any:
         address = self.code.gep(self.pointer, [offset.value], source_etype=stored_type(self.dtype))

@@ -8,7 +8,7 @@ import math
 from jaxstencil._lowering.llvm import host, native
 from jaxstencil._lowering.scalar.program import Node, in_order
 from jaxstencil._lowering.scalar.recurrence import ScalarRecurrence
-from jaxstencil._sizes import ceil_div
+from jaxstencil._sizes import ceil_div, floor_power_of_two
 
 CACHE_LINE = 64
 # A core finishes about this many independent operations in the time that one result takes.
@@ -68,7 +68,7 @@ def schedule(scalar: ScalarRecurrence, operations: int) -> Schedule:
         if arrays[i] in along and arrays[i].time_stride == arrays[i].item_size
     )
     if transposed:
-        lanes = _power_of_two_below(lanes)
+        lanes = floor_power_of_two(lanes)
 
     work = math.prod(sizes) * scalar.length * (operations + 4 * len(scalar.streams))
     # A narrow vector takes as long as a full one.
@@ -94,7 +94,7 @@ def schedule(scalar: ScalarRecurrence, operations: int) -> Schedule:
     if transposed:
         block_groups = 1
         step_bytes = sum(arrays[i].item_size * arrays[i].dtype.itemsize for i in transposed)
-        tile_steps = max(lanes, _power_of_two_below(_TILE_BYTES // (step_bytes * group_lanes)))
+        tile_steps = max(lanes, floor_power_of_two(_TILE_BYTES // (step_bytes * group_lanes)))
     else:
         state_bytes = group_lanes * sum(node.dtype.itemsize for node in scalar.updates.values())
         block_groups = _block_groups(group_counts, vector_axis, state_bytes, threads)
@@ -141,7 +141,7 @@ def _vectors_to_hide_latency(scalar: ScalarRecurrence, operations: int) -> int:
     # With several states, parts of that chain overlap with those of the next step.
     chain = max(depths.values(), default=0) / math.sqrt(max(1, len(scalar.updates)))
     busy = round(_OPERATIONS_IN_FLIGHT * chain / max(1, operations))
-    return _power_of_two_below(min(busy, _MOST_VECTORS, _MOST_OPERATIONS // max(1, operations)))
+    return floor_power_of_two(min(busy, _MOST_VECTORS, _MOST_OPERATIONS // max(1, operations)))
 
 
 def _block_groups(counts: list[int], vector_axis: int, state_bytes: int, threads: int) -> int:
@@ -150,7 +150,3 @@ def _block_groups(counts: list[int], vector_axis: int, state_bytes: int, threads
     fitting = max(1, host.cache_bytes(2) // 4 // max(1, state_bytes))
     blocks = max(ceil_div(across, fitting), ceil_div(threads * across, math.prod(counts)))
     return ceil_div(across, blocks)
-
-
-def _power_of_two_below(number: int) -> int:
-    return 1 << (max(1, number).bit_length() - 1)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxstencil._lowering.llvm import native
-from jaxstencil._lowering.llvm.builder import I1, I64, VOID, Int
+from jaxstencil._lowering.llvm.builder import I1, I64, VOID
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.registry import Unsupported
 
@@ -26,7 +26,7 @@ def insert(storage: Any, rows: Any, slots: Any, *, masked: bool) -> Any:
     def emit(task: native.Task) -> None:
         source, target = task.operands[1].viewed_as("u1"), task.results[0].viewed_as("u1")
         with task.code.loop(*task.share(slots.size, tasks)) as row:
-            slot = _slot(task.operands[2], row)
+            slot = (task.operands[2] + row).load_index()
             with task.code.when((slot >= 0) & (slot < capacity), likely=True):
                 place = row // per_ring * capacity + slot
                 _copy(target + place * row_bytes, source + row * row_bytes, row_bytes)
@@ -43,10 +43,11 @@ def read(storage: Any, slots: Any, *, masked: bool) -> Any:
         code = task.code
         source, target = task.operands[0].viewed_as("u1"), task.results[0].viewed_as("u1")
         with code.loop(*task.share(slots.size, tasks)) as row:
-            coming = _slot(task.operands[1], (row + _LINES_AHEAD // len(early)).min(slots.size - 1))
+            ahead = (row + _LINES_AHEAD // len(early)).min(slots.size - 1)
+            coming = (task.operands[1] + ahead).load_index()
             for offset in early:
                 (source + coming * row_bytes + offset).prefetch()
-            slot = _slot(task.operands[1], row)
+            slot = (task.operands[1] + row).load_index()
             is_held = (slot >= 0) & (slot < len(storage))
             with code.when(is_held, likely=True):
                 _copy(target + row * row_bytes, source + slot * row_bytes, row_bytes)
@@ -61,10 +62,6 @@ def _bytes(shape: tuple[int, ...], dtype: Any) -> int:
     if dtype.kind != "b" and jax.dtypes.itemsize_bits(dtype) < 8:
         raise Unsupported(f"it copies whole bytes, and XLA packs several {dtype} into one")
     return math.prod(shape) * dtype.itemsize
-
-
-def _slot(slots: Memory, row: Int) -> Int:
-    return slots.code.int(slots.code.sext((slots + row).load_scalar(), I64))
 
 
 def _copy(target: Memory, source: Memory, count: int) -> None:

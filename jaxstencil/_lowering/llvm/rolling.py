@@ -29,7 +29,7 @@ from jaxstencil._lowering.llvm.emit import emit
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.scalar.arrays import from_list
 from jaxstencil._lowering.scalar.scalarize import Scalarizer
-from jaxstencil._sizes import ceil_div
+from jaxstencil._sizes import ceil_div, floor_power_of_two
 
 _WIDE = np.dtype(np.float64)
 _LONGEST_WHOLE_WINDOW = 4096
@@ -54,11 +54,10 @@ class _Schedule:
 
     @classmethod
     def of(cls, outer: int, blocks: int, channels: int, block: int) -> _Schedule:
-        power_of_two_up_to = lambda n: 1 << (n.bit_length() - 1)
         lanes = host.target().lanes([_WIDE])
-        width = power_of_two_up_to(min(channels, _MOST_NEIGHBOURS)) if channels >= lanes else 1
+        width = floor_power_of_two(min(channels, _MOST_NEIGHBOURS)) if channels >= lanes else 1
         across = ceil_div(channels, width)
-        together = 1 if width > 1 else power_of_two_up_to(min(lanes, outer * blocks * across))
+        together = 1 if width > 1 else floor_power_of_two(min(lanes, outer * blocks * across))
         # Long stretches let each lane stream, but there must be enough of them to go round.
         share = outer * blocks * across // (16 * together)
         stretches = ceil_div(blocks, max(1, min(share, _LONGEST_STRETCH // (block * width))))

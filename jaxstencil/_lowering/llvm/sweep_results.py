@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxstencil._kernel.kernel import Kernel
-from jaxstencil._lowering.llvm.builder import Code, Int
+from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.native import Task
 from jaxstencil._lowering.llvm.sweep_schedule import Sweep
@@ -60,7 +60,7 @@ class Results:
                 if mask is not None:
                     vector = code.select(mask.value, vector, vector.type(None))
                 total = self.row_sums[i] + element * sweep.lanes
-                total.store(_add(code, total, total.load(sweep.lanes), vector))
+                total.store(total.combined("add", total.load(sweep.lanes), vector))
                 return
             step = math.prod(self.avals[i].shape[kept.index(sweep.axis) + 1 :]) // sweep.channels
             if i in self.collected:
@@ -77,7 +77,7 @@ class Results:
                 return
             target = starts[i] + (x * step + element)
             if len(kept) < len(self.kernel.shape):
-                vector = _add(code, target, target.load(sweep.lanes, mask, step), vector)
+                vector = target.combined("add", target.load(sweep.lanes, mask, step), vector)
             target.store(vector, mask, step)
 
         return write
@@ -90,10 +90,7 @@ class Results:
                 total, target = sums + element * lanes, start + element
                 vector = total.load(lanes)
                 total.store(vector.type(None))
-                while (half := vector.type.count // 2) > 0:
-                    halves = (code.shuffle(vector, vector, range(k, k + half)) for k in (0, half))
-                    vector = _add(code, total, *halves)
-                target.store(_add(code, total, target.load(1), vector))
+                target.add_lanes(vector)
 
     def _store_collected(self, i: int, start: Memory, x: Int, step: int, mask: Int | None) -> None:
         code, lanes = self.code, self.sweep.lanes
@@ -126,7 +123,3 @@ def _store_interleaved(target: Memory, vectors: Sequence[Any], mask: Int | None)
     if mask is not None:
         mask = Int(code, code.shuffle(mask.value, mask.value, [lane for lane, _ in places]))
     target.store(code.shuffle(joined[0], joined[0], [k * lanes + lane for lane, k in places]), mask)
-
-
-def _add(code: Code, like: Memory, x: Any, y: Any) -> Any:
-    return code.fadd(x, y) if like.dtype.kind == "f" else code.add(x, y)

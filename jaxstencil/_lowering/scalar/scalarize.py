@@ -45,12 +45,6 @@ class Scalarizer:
         program = Program()
         return cls(program, backend, program.input(ACTIVE, BOOL))
 
-    def inputs(self, label: Any, aval: Any) -> Nodes:
-        """An array of input nodes, labelled `(label, index)`."""
-        check_aval(aval)
-        nodes = [self.program.input((label, index), aval.dtype) for index in np.ndindex(aval.shape)]
-        return from_list(nodes, aval.shape)
-
     def constants(self, value: Any, aval: Any) -> Nodes:
         check_aval(aval, self.program.dtypes)
         nodes = [self.program.constant(x, aval.dtype) for x in np.asarray(value).flat]

@@ -8,9 +8,8 @@ import math
 from jaxstencil._lowering.pipeline.model import Pipeline, cells_read, nodes_of
 from jaxstencil._lowering.pipeline.skew import Skew
 from jaxstencil._lowering.registry import Unsupported
-from jaxstencil._lowering.triton.source import power_of_two
 from jaxstencil._lowering.triton.tiling import WARP
-from jaxstencil._sizes import ceil_div, round_up
+from jaxstencil._sizes import ceil_div, floor_power_of_two, round_up
 
 _MOST_STEPS = 8
 _WARPS = 16
@@ -41,9 +40,9 @@ class StepTiling:
         if any(any(cell.offsets[:-2]) for cell in cells):
             raise Unsupported("Triton fuses steps only if they move along the last two axes")
         words = sum(ceil_div(cell.field.dtype.itemsize, 4) for cell in cells) + len(pipeline.homes)
-        per_thread = min(power_of_two(_WORDS_PER_THREAD // words + 1) // 2, _MOST_CELLS_PER_THREAD)
+        per_thread = min(floor_power_of_two(_WORDS_PER_THREAD // words), _MOST_CELLS_PER_THREAD)
         for depth in range(_MOST_STEPS, 1, -1):
-            tiling = cls._with_depth(pipeline, depth, max(per_thread, 1) * WARP * _WARPS)
+            tiling = cls._with_depth(pipeline, depth, per_thread * WARP * _WARPS)
             if tiling._share_owned() >= _LEAST_SHARE_OWNED:
                 return tiling
         raise Unsupported("its stencils reach too far for two steps to fit in a block of registers")

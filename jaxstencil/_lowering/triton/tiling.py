@@ -9,8 +9,7 @@ from typing import Any
 
 from jaxstencil._kernel.kernel import Kernel, Tap
 from jaxstencil._lowering.scalar.program import Node, in_order
-from jaxstencil._lowering.triton.source import power_of_two
-from jaxstencil._sizes import ceil_div
+from jaxstencil._sizes import ceil_div, floor_power_of_two
 
 WARP = 32
 # Neighbouring tiles run together, so rows of this many bytes keep whole DRAM pages busy.
@@ -41,8 +40,8 @@ def schedule(
 ) -> Tiling:
     """`taps` has an entry for each load in the code for `nodes`."""
     words = sum(ceil_div(operands[tap.operand].dtype.itemsize, 4) for tap in taps if tap.spans)
-    fitting = power_of_two(_LOADED_WORDS_PER_THREAD // max(words, 1) + 1) // 2
-    per_thread = max(1, min(fitting, _MOST_CELLS_PER_THREAD))
+    fitting = floor_power_of_two(_LOADED_WORDS_PER_THREAD // max(words, 1))
+    per_thread = min(fitting, _MOST_CELLS_PER_THREAD)
     # Every trip of a loop asks whether any cell goes on, which is cheap only within one warp.
     warps = 1 if any(node.op == "loop" for node in in_order(nodes)) else 4
     overlapping = {s.axis for read in kernel._reads for s in read.spans if s.reach != (0, 0)}

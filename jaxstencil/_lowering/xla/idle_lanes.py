@@ -21,14 +21,13 @@ from jaxstencil import _compat, _graph, _movement
 from jaxstencil._graph import Step, Value
 from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control import graphs
-from jaxstencil._kernel.control.flow import Switch
+from jaxstencil._kernel.control.flow import MASKED, Switch
 from jaxstencil._kernel.control.lanes import Axes, Lanes, outermost_first
 from jaxstencil._kernel.control.varying import call_locally
 from jaxstencil._kernel.jaxprs import Jaxpr
 from jaxstencil._lowering.xla import lane_sums
 from jaxstencil._lowering.xla.rounding import steadied
 
-_MASKED = ("masked_switch", "masked_tangent", "masked_while")
 _LIGHT = _movement.ELEMENTWISE | _movement.names(
     "call closed_call custom_jvp_call custom_vjp_call iota jit name pvary remat2 stage"
 )
@@ -129,7 +128,7 @@ def _is_bounded(eqn: core.JaxprEqn) -> bool:
 def _exposed(outputs: Sequence[Value]) -> set[Value]:
     """The values that reach code which needs a mask and cannot take one."""
     steps = {x.step for x in _graph.ancestors(outputs) if x.step is not None}
-    unsafe = [step for step in steps if step.name not in _MASKED and not _is_bounded(step.eqn)]
+    unsafe = [step for step in steps if step.name not in MASKED and not _is_bounded(step.eqn)]
     return set(_graph.ancestors(x for step in unsafe for x in step.inputs))
 
 
@@ -145,7 +144,7 @@ def _apply(
     if any(x in differing or x.step in steps for x in step.inputs):
         steps.add(step)
     summed = frozenset(value.index for value in pooled if value.step is step)
-    if not summed and (step not in steps or step.name not in _MASKED):
+    if not summed and (step not in steps or step.name not in MASKED):
         return _graph.bind_step(step, arguments)
     (control, *rest), params, idle = arguments, step.eqn.params, 0
     if summed:

@@ -17,8 +17,9 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxstencil import _compat
+from jaxstencil._kernel.jaxprs import call, of_some
 from jaxstencil._kernel.loop import Loop
-from jaxstencil._primitives.steps.mapping import in_front
+from jaxstencil._primitives.batch_axes import in_front
 from jaxstencil._primitives.steps.primitive import (
     bind,
     keep_whole,
@@ -44,10 +45,7 @@ class Perturbation:
 def _step_tangents(
     jaxpr: core.ClosedJaxpr, primals: Sequence[Any], tangents: dict[int, Any]
 ) -> tuple[list[Any], list[Any]]:
-    def of_perturbed(*perturbed: Any) -> list[Any]:
-        given = dict(zip(tangents, perturbed))
-        return core.jaxpr_as_fun(jaxpr)(*(given.get(i, x) for i, x in enumerate(primals)))
-
+    of_perturbed = of_some(lambda xs: call(jaxpr, *xs), primals, list(tangents))
     return jax.jvp(of_perturbed, [primals[i] for i in tangents], list(tangents.values()))
 
 
@@ -119,11 +117,7 @@ def _tangent_jvp(
     operands: Sequence[Any], tangents: Sequence[Any], **params: Any
 ) -> tuple[list[Any], list[Any]]:
     given = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def of_perturbed(*perturbed: Any) -> list[Any]:
-        changed = dict(zip(given, perturbed))
-        return _push_forward(*(changed.get(i, x) for i, x in enumerate(operands)), **params)
-
+    of_perturbed = of_some(lambda xs: _push_forward(*xs, **params), operands, given)
     return jax.jvp(of_perturbed, [operands[i] for i in given], [tangents[i] for i in given])
 
 
@@ -140,26 +134,26 @@ def _tangent_batch(
     size = 1 + len(jaxpr.in_avals)
     primals, in_axes = list(operands[:size]), list(dims[:size])
     tangents = list(operands[size:])
-    for k, i in enumerate(1 + i for i in moved.inputs):
+    moving = [1 + i for i in moved.inputs]
+    for k, i in enumerate(moving):
         if in_axes[i] is not None or dims[size + k] is not None:
             primals[i] = in_front(axis, primals[i], in_axes[i])
             tangents[k], in_axes[i] = in_front(axis, tangents[k], dims[size + k]), 0
 
-    def of_perturbed(*perturbed: Any) -> list[Any]:
-        changed = dict(zip((1 + i for i in moved.inputs), perturbed))
+    def batched(primals: Sequence[Any]) -> list[Any]:
         results = jax.vmap(
             lambda count, *arrays: bind(count, arrays, jaxpr, loop),
             in_axes,
             axis_name=axis.name,
             axis_size=axis.size,
             spmd_axis_name=axis.spmd_name,
-        )(*(changed.get(i, x) for i, x in enumerate(primals)))
+        )(*primals)
         return [results[i] for i in moved.outputs]
 
     if all(dim is None for dim in dims) and not jaxpr.effects:
         results = tangent_p.bind(*operands, jaxpr=jaxpr, loop=loop, moved=moved)
         return results, [None] * len(results)
-    _, results = jax.jvp(of_perturbed, [primals[1 + i] for i in moved.inputs], tangents)
+    _, results = jax.jvp(of_some(batched, primals, moving), [primals[i] for i in moving], tangents)
     return results, [0] * len(results)
 
 

@@ -11,6 +11,7 @@ from jax.interpreters import batching
 
 from jaxstencil import _compat
 from jaxstencil._kernel.loop import Loop
+from jaxstencil._primitives.batch_axes import in_front
 from jaxstencil._primitives.steps.primitive import bind, run_steps, steps_p
 
 
@@ -41,10 +42,6 @@ def batch(
             )
     dims = [int(i >= loop.carries) if is_batched else None for i, is_batched in enumerate(results)]
     return bind(count, arrays, mapped, loop), dims
-
-
-def in_front(axis: Any, array: Any, dim: int | None) -> Any:
-    return batching.bdim_at_front(array, dim, axis.size, axis.explicit_mesh_axis)
 
 
 def _lane_by_lane(

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._lowering.llvm import host, native
-from jaxstencil._lowering.llvm.builder import I64, Int
+from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.invariants import Invariants
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.wavefront import sparse
@@ -63,7 +63,7 @@ def run(
     def emit_worker(task: native.Task) -> None:
         code, given, made = task.code, iter(task.operands), iter(task.results)
         take = lambda source, like: [next(source) for _ in like]
-        steps = code.int(code.sext(next(given).load_scalar(), I64)).max(0)
+        steps = next(given).load_index().max(0)
         steps = steps if loop.length is None else steps.min(rows)
         first, tabled = take(given, fields), take(given, operands)
         indexed = {p: sparse.PointIndex(*take(given, index)) for p, index in indexes.items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxstencil._lowering.llvm.builder import I64, Code, Int
+from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.wavefront.layout import Geometry
 from jaxstencil._lowering.llvm.wavefront.tile import Box, Cell, Tile
@@ -43,9 +43,9 @@ class PointIndex:
             number = number * geometry.shape[axis] + tile.in_grid(axis, where[axis])
         sizes = [geometry.shape[axis] for axis in geometry.inner]
         with contextlib.ExitStack() as loops:
-            ends = _index(self.starts + number), _index(self.starts + number + 1)
+            ends = (self.starts + number).load_index(), (self.starts + number + 1).load_index()
             k = loops.enter_context(code.loop(*ends))
-            place = code.unravel(_index(self.cells + k) % math.prod(sizes), sizes)
+            place = code.unravel((self.cells + k).load_index() % math.prod(sizes), sizes)
             for axis, index, size in zip(geometry.inner, place, sizes):
                 # A tile that overlaps itself round a periodic axis holds a point more than once.
                 start, stop = box[axis]
@@ -53,12 +53,12 @@ class PointIndex:
                     code.loop(start + (index - start).modulo(size), stop, size)
                 )
                 memory = tile.at(memory, {axis: copy})
-            yield _index(self.numbers + k), memory
+            yield (self.numbers + k).load_index(), memory
 
 
 def write(op: str, target: Memory, source: Memory) -> None:
     value = source.load_scalar()
-    target.store_scalar(value if op == "set" else _combine(op, target, target.load_scalar(), value))
+    target.store_scalar(value if op == "set" else target.combined(op, target.load_scalar(), value))
 
 
 def add_total(tile: Tile, memory: Memory, where: Cell, total: Memory) -> None:
@@ -68,19 +68,5 @@ def add_total(tile: Tile, memory: Memory, where: Cell, total: Memory) -> None:
     sums = code.variable(code.constant(0, memory.dtype, lanes))
     with tile.rows(tile.owned, where) as index, code.loop(start, stop, lanes) as x:
         vector = (tile.at(memory, index) + x).load(lanes, code.lanes_between(None, stop - x, lanes))
-        sums.set(_combine("add", memory, sums.get(), vector))
-    vector = sums.get()
-    while (half := vector.type.count // 2) > 0:
-        halves = (code.shuffle(vector, vector, range(k, k + half)) for k in (0, half))
-        vector = _combine("add", memory, *halves)
-    total.store(_combine("add", memory, total.load(1), vector))
-
-
-def _combine(op: str, like: Memory, x: Any, y: Any) -> Any:
-    instruction = {"f": "f" + op, "b": "or_"}.get(like.dtype.kind, op)
-    return getattr(like.code, instruction)(x, y)
-
-
-def _index(memory: Memory) -> Int:
-    code: Code = memory.code
-    return code.int(code.sext(memory.load_scalar(), I64))
+        sums.set(memory.combined("add", sums.get(), vector))
+    total.add_lanes(sums.get())
