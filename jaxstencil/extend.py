@@ -1,7 +1,7 @@
 """Add a back end, or teach the code generators an operation, from outside the package."""
 
 from jaxstencil._conformance.check import check_backend
-from jaxstencil._kernel.kernel import Kernel
+from jaxstencil._kernel.kernel_view import KernelView as Kernel
 from jaxstencil._lowering.registry import Unsupported, get_lowering, register_lowering
 from jaxstencil._lowering.scalar.tables import register_decomposition, register_op
 from jaxstencil._primitives.as_strided import as_strided_p

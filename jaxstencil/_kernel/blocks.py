@@ -72,7 +72,7 @@ def end_rules(kernel: Kernel, axis: int) -> set[str]:
         if isinstance(read, Within):
             rules.add("local")
         elif isinstance(read, Tap):
-            sides = kernel._extensions[read.operand][read.spans.index(span)]
+            sides = kernel.extensions[read.operand][read.spans.index(span)]
             crossed = span.reach[0] < 0, span.reach[1] > 0
             rules |= {"wrap" if x == "wrap" else "local" for x, c in zip(sides, crossed) if c}
     return rules
@@ -86,7 +86,7 @@ def is_aligned(kernel: Kernel, operands: Sequence[Any], axis: int) -> bool:
     """Whether the operands and the domain can be cut at the same places along an axis."""
     return len(end_rules(kernel, axis)) < 2 and all(
         size == kernel.shape[axis]
-        for taps, operand in zip(kernel._taps, operands)
+        for taps, operand in zip(kernel.taps, operands)
         for span, size in zip(taps[0].spans, operand.shape)
         if span.axis == axis
     )
@@ -98,15 +98,15 @@ def aligned(
     """With the operands extended along an axis, and the domain too, to a multiple of `unit`."""
     places = {
         i: k
-        for i, taps in enumerate(kernel._taps)
+        for i, taps in enumerate(kernel.taps)
         for k, s in enumerate(taps[0].spans)
         if s.axis == axis
     }
-    touched = [kernel._touched(i)[k] for i, k in places.items()]
+    touched = [kernel.touched(i)[k] for i, k in places.items()]
     below = max([0, *(-low for low, _ in touched)])
     size = below + max([kernel.shape[axis], *(high + 1 for _, high in touched)])
     size += -size % unit
-    arrays, extensions = list(arrays), list(map(list, kernel._extensions))
+    arrays, extensions = list(arrays), list(map(list, kernel.extensions))
     for i, k in places.items():
         above = size - below - arrays[i].shape[k]
         longer = extend(arrays[i], k, below, max(above, 0), extensions[i][k])
@@ -118,8 +118,8 @@ def aligned(
         return with_spans(read, spans)
 
     shape = (*kernel.shape[:axis], size, *kernel.shape[axis + 1 :])
-    body = tuple(_graph.relabel(kernel._body, moved))
-    return Kernel(shape, tuple(map(tuple, extensions)), body, kernel._kept), arrays
+    body = tuple(_graph.relabel(kernel.body, moved))
+    return Kernel(shape, tuple(map(tuple, extensions)), body, kernel.kept), arrays
 
 
 def on_block(kernel: Kernel, arrays: Sequence[Any], block: Block) -> tuple[Kernel, list[Any]]:
@@ -146,8 +146,8 @@ def on_block(kernel: Kernel, arrays: Sequence[Any], block: Block) -> tuple[Kerne
             cell = (read(Position((Span(span.axis),))) + extent.start) % size
             return cell + (np.array(span.offsets, np.int32) if span.size else span.start)
 
-        results = kernel._evaluate({each: local(each) for each in kernel._reads})
-        results = [jnp.asarray(x, value.aval.dtype) for x, value in zip(results, kernel._body)]
+        results = kernel.evaluate({each: local(each) for each in kernel.reads})
+        results = [jnp.asarray(x, value.aval.dtype) for x, value in zip(results, kernel.body)]
         for i, summed in enumerate(kernel.summed_axes):
             for axis in extents.keys() & summed:
                 is_owned = extents[axis].is_owned(read(Position((Span(axis),))))
@@ -155,10 +155,10 @@ def on_block(kernel: Kernel, arrays: Sequence[Any], block: Block) -> tuple[Kerne
         return results
 
     shape = [block[axis].size if axis in block else size for axis, size in enumerate(kernel.shape)]
-    extensions = [*kernel._extensions, ()]
-    smaller, used = make_kernel(shape, extensions, trace_body(operands, body), kernel._kept)
+    extensions = [*kernel.extensions, ()]
+    smaller, used = make_kernel(shape, extensions, trace_body(operands, body), kernel.kept)
     return smaller, [operands[i] for i in used]
 
 
 def _spans_along(kernel: Kernel, axis: int) -> list[tuple[Read, Span]]:
-    return [(read, span) for read in kernel._reads for span in read.spans if span.axis == axis]
+    return [(read, span) for read in kernel.reads for span in read.spans if span.axis == axis]

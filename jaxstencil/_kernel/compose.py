@@ -51,12 +51,12 @@ def compose(
     `operands` has those of `second` and then those of `first`. Returns a kernel and the indices of
     the operands that it reads, or None if the two are better, or only possible, apart.
     """
-    taps = [tap for operand in results for tap in second._taps[operand]]
-    rank, count = len(first.shape), len(second._extensions)
+    taps = [tap for operand in results for tap in second.taps[operand]]
+    rank, count = len(first.shape), len(second.extensions)
     strides = {tuple(span.stride for span in tap.spans) for tap in taps}
     if len(second.shape) != rank or len(strides) > 1 or any(len(t.spans) != rank for t in taps):
         return None
-    if any(len(first._kept[result]) < rank for result in results.values()):
+    if any(len(first.kept[result]) < rank for result in results.values()):
         return None
     (stride,) = strides
     offsets = {o for tap in taps for o in itertools.product(*(s.offsets for s in tap.spans))}
@@ -64,7 +64,7 @@ def compose(
         return None
     periodic = set()
     for operand, axis in itertools.product(results, range(rank)):
-        rules, (low, high) = second._extensions[operand][axis], second._touched(operand)[axis]
+        rules, (low, high) = second.extensions[operand][axis], second.touched(operand)[axis]
         outside = max(-low, high + 1 - first.shape[axis])
         if outside > 0 and "wrap" in rules:
             if rules != _WRAP or not adjoint.is_periodic(first, operands[count:], axis):
@@ -74,19 +74,19 @@ def compose(
             return None
     extensions = [
         tuple(_WRAP if s.axis in periodic else rules for s, rules in zip(each[0].spans, extension))
-        for each, extension in zip(first._taps, first._extensions)
+        for each, extension in zip(first.taps, first.extensions)
     ]
 
     def body(read: Reader) -> list[Any]:
         cell = _Cell(second, first, results, stride, read)
-        return second._evaluate({each: cell.value(each) for each in second._reads})
+        return second.evaluate({each: cell.value(each) for each in second.reads})
 
     traced = trace_body(operands, body)
-    return make_kernel(second.shape, [*second._extensions, *extensions], traced, second._kept)
+    return make_kernel(second.shape, [*second.extensions, *extensions], traced, second.kept)
 
 
 def _cost(kernel: Kernel) -> int:
-    steps = {v.step for v, axes in axes_varied(kernel._body).items() if v.step and axes}
+    steps = {v.step for v, axes in axes_varied(kernel.body).items() if v.step and axes}
     total = sum(
         max(aval.size for aval in (*step.avals, *(x.aval for x in step.inputs)))
         * (1 if step.name in _CHEAP or step.name.startswith(("reduce", "dot")) else _COST_OF_OTHERS)
@@ -121,7 +121,7 @@ class _Cell:
         if axis == len(offsets):
             return self._first_at(offsets)[self.results[operand]]
         value = self._extended(operand, offsets, axis + 1)
-        rules = self.second._extensions[operand][axis]
+        rules = self.second.extensions[operand][axis]
         size, cells, stride = self.first.shape[axis], self.second.shape[axis], self.strides[axis]
         low, high = (min(max(-((offsets[axis] - end) // stride), 0), cells) for end in (0, size))
         # From the inside outwards, so that each test is true in the interior.
@@ -145,7 +145,7 @@ class _Cell:
         def leaf(value: _graph.Value) -> Any:
             read = value.label
             if isinstance(read, Tap):
-                read = Tap(read.spans, len(self.second._extensions) + read.operand)
+                read = Tap(read.spans, len(self.second.extensions) + read.operand)
             spans = [
                 s._replace(
                     start=s.start + s.stride * offsets[s.axis],
@@ -155,7 +155,7 @@ class _Cell:
             ]
             return self.read(with_spans(read, spans))
 
-        body = self.first._body
+        body = self.first.body
         values = _graph.evaluate(body, leaf)
         self._shifted[offsets] = [jnp.asarray(x, v.aval.dtype) for x, v in zip(values, body)]
         return self._shifted[offsets]

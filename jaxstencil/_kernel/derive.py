@@ -32,9 +32,9 @@ def batch(kernel: Kernel, size: int, batched: Sequence[bool]) -> Kernel:
 
     return Kernel(
         (size, *kernel.shape),
-        tuple((ZERO_FILL, *rules) if b else rules for rules, b in zip(kernel._extensions, batched)),
-        tuple(_graph.relabel(kernel._body, moved)),
-        tuple((0, *(axis + 1 for axis in kept)) for kept in kernel._kept),
+        tuple((ZERO_FILL, *rules) if b else rules for rules, b in zip(kernel.extensions, batched)),
+        tuple(_graph.relabel(kernel.body, moved)),
+        tuple((0, *(axis + 1 for axis in kept)) for kept in kernel.kept),
     )
 
 
@@ -46,19 +46,19 @@ def tangent(
     Its operands are drawn from the primals followed by the tangents. Returns the kernel, the
     indices of the operands that it reads, and the indices of the results that it covers.
     """
-    taps = [tap for operand in perturbed for tap in kernel._taps[operand]]
+    taps = [tap for operand in perturbed for tap in kernel.taps[operand]]
     tangent_of = {operand: len(operands) + i for i, operand in enumerate(perturbed)}
     inexact = [
         i
-        for i, value in enumerate(kernel._body)
+        for i, value in enumerate(kernel.body)
         if jax.dtypes.issubdtype(value.aval.dtype, np.inexact)
     ]
 
     def body(read: Reader) -> list[Any]:
-        values = {each: read(each) for each in kernel._reads}
+        values = {each: read(each) for each in kernel.reads}
 
         def primal(*tapped: Any) -> list[Any]:
-            results = kernel._evaluate({**values, **dict(zip(taps, tapped))})
+            results = kernel.evaluate({**values, **dict(zip(taps, tapped))})
             return [results[i] for i in inexact]
 
         # Unlike `jax.jvp`, this separates the linear part of each loop and branch, which is
@@ -71,9 +71,9 @@ def tangent(
     covered = [i for i, value in zip(inexact, values) if value in nonzero]
     derived, used = make_kernel(
         kernel.shape,
-        [*kernel._extensions, *(kernel._extensions[i] for i in perturbed)],
+        [*kernel.extensions, *(kernel.extensions[i] for i in perturbed)],
         [value for value in values if value in nonzero],
-        [kernel._kept[i] for i in covered],
+        [kernel.kept[i] for i in covered],
     )
     return derived, used, covered
 

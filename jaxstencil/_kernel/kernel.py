@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -123,84 +122,63 @@ def interior_of(
 class Kernel:
     """What a stencil computes, apart from how any back end schedules it.
 
-    Result `i` has the domain's axes in `_kept[i]`, being summed over the others, and then the axes
-    of `_body[i]`. Operands' axes, and kept axes, come in the domain's order.
+    Result `i` has the domain's axes in `kept[i]`, being summed over the others, and then the axes
+    of `body[i]`. Operands' axes, and kept axes, come in the domain's order.
     """
 
     shape: tuple[int, ...]
-    _extensions: tuple[Extension, ...]
-    _body: tuple[Value, ...]
-    _kept: tuple[tuple[int, ...], ...]
+    extensions: tuple[Extension, ...]
+    body: tuple[Value, ...]
+    kept: tuple[tuple[int, ...], ...]
 
     @property
     def summed_axes(self) -> tuple[tuple[int, ...], ...]:
         """For each result, the axes of the domain over which its cells' values are summed."""
         axes = range(len(self.shape))
-        return tuple(tuple(axis for axis in axes if axis not in kept) for kept in self._kept)
-
-    def at(self, cell: Any, *arrays: Any) -> list[Any]:
-        """Each result's value at one cell, given as an index for each axis, which may be traced."""
-        return _inspection().at(self, cell, arrays)
-
-    def interior(self, *arrays: Any) -> tuple[range, ...]:
-        """The box of cells on which no boundary rule has any effect."""
-        return _inspection().interior(self, arrays)
-
-    def weights(self, *arrays: Any) -> list[dict[int, tuple[tuple[int, ...], Any]]] | None:
-        """For each result, `{i: (corner, w)}`; or None if the kernel is not of this form.
-
-        In the interior, the result is the sum over `i` and `k` of
-        `w[k] * arrays[i][cell + corner + k]`.
-        """
-        return _inspection().weights(self, arrays)
+        return tuple(tuple(axis for axis in axes if axis not in kept) for kept in self.kept)
 
     @functools.cached_property
-    def _reads(self) -> dict[Read, Any]:
+    def reads(self) -> dict[Read, Any]:
         """Each read that the body uses, with its abstract value."""
-        return {value.label: value.aval for value in _graph.inputs_of(self._body)}
+        return {value.label: value.aval for value in _graph.inputs_of(self.body)}
 
     @functools.cached_property
-    def _taps(self) -> tuple[tuple[Tap, ...], ...]:
+    def taps(self) -> tuple[tuple[Tap, ...], ...]:
         """The taps on each operand. Every operand has at least one."""
-        taps: list[list[Tap]] = [[] for _ in self._extensions]
-        for read in self._reads:
+        taps: list[list[Tap]] = [[] for _ in self.extensions]
+        for read in self.reads:
             if isinstance(read, Tap):
                 taps[read.operand].append(read)
         return tuple(map(tuple, taps))
 
     @property
-    def _operand_axes(self) -> list[tuple[int, ...]]:
+    def operand_axes(self) -> list[tuple[int, ...]]:
         """For each operand, the axes of the domain that its leading axes follow."""
-        return [tuple(span.axis for span in taps[0].spans) for taps in self._taps]
+        return [tuple(span.axis for span in taps[0].spans) for taps in self.taps]
 
     @property
-    def _results(self) -> list[jax.ShapeDtypeStruct]:
+    def results(self) -> list[jax.ShapeDtypeStruct]:
         return [
             jax.ShapeDtypeStruct(
                 tuple(self.shape[axis] for axis in kept) + value.aval.shape, value.aval.dtype
             )
-            for value, kept in zip(self._body, self._kept)
+            for value, kept in zip(self.body, self.kept)
         ]
 
-    def _touched(self, operand: int) -> list[tuple[int, int]]:
+    def touched(self, operand: int) -> list[tuple[int, int]]:
         """For each leading axis of an operand, the least and greatest index that is read."""
-        ranges = [[span.touched(self.shape) for span in tap.spans] for tap in self._taps[operand]]
+        ranges = [[span.touched(self.shape) for span in tap.spans] for tap in self.taps[operand]]
         return [
             (min(low for low, _ in axis), max(high for _, high in axis)) for axis in zip(*ranges)
         ]
 
-    def _evaluate(self, values: Mapping[Read, Any]) -> list[Any]:
+    def evaluate(self, values: Mapping[Read, Any]) -> list[Any]:
         """The body at one cell."""
-        return _graph.evaluate(self._body, lambda value: values[value.label])
+        return _graph.evaluate(self.body, lambda value: values[value.label])
 
     def __repr__(self) -> str:
-        cells = sum(math.prod(box_shape(tap)) for taps in self._taps for tap in taps)
-        return f"Kernel(shape={self.shape}, taps={cells}, results={len(self._body)})"
-
-
-def _inspection() -> Any:
-    """Imported late, since it imports this module."""
-    return importlib.import_module("jaxstencil._kernel.inspection")
+        cells = sum(math.prod(box_shape(tap)) for taps in self.taps for tap in taps)
+        return f"Kernel(shape={self.shape}, taps={cells}, results={len(self.body)})"
 
 
 Reader = Callable[[Read], Any]

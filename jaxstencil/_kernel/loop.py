@@ -6,9 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from jaxstencil._graph import Step
-from jaxstencil._kernel.kernel import Kernel
-
 T = TypeVar("T")
 
 
@@ -37,9 +34,3 @@ class Loop:
 
     def but(self, **changes: Any) -> Loop:
         return dataclasses.replace(self, **changes)
-
-
-def kernel_of(step: Step | None) -> Kernel | None:
-    """None unless the step is a stencil."""
-    kernel = step.eqn.params.get("kernel") if step and step.name == "stencil" else None
-    return kernel if isinstance(kernel, Kernel) else None

@@ -31,7 +31,7 @@ class Placement:
     def of_types(cls, kernel: Kernel, avals: Sequence[Any]) -> Placement | None:
         """On a mesh with explicit axes: as the first operands to say so are split."""
         names: list[tuple[str, ...]] = [()] * len(kernel.shape)
-        for axes, aval in zip(kernel._operand_axes, avals):
+        for axes, aval in zip(kernel.operand_axes, avals):
             for axis, entry in zip(axes, aval.sharding.spec):
                 if not names[axis] and set(_each(entry)).isdisjoint(sum(names, ())):
                     names[axis] = _each(entry)

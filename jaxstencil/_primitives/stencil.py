@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching
 from jaxstencil import _meshes
 from jaxstencil._kernel import adjoint, derive
 from jaxstencil._kernel.kernel import Kernel
+from jaxstencil._kernel.kernel_view import KernelView, on_kernel
 from jaxstencil._kernel.placement import Placed, Placement, backend_name, without_types
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.batch_axes import mapped_first
@@ -24,18 +25,21 @@ stencil_p = registry.define_primitive("stencil")
 
 def apply_kernel(kernel: Kernel, arrays: Sequence[Any], *, backend: str | Placed) -> list[Any]:
     """Bind the primitive, so that no back end ever sees an empty domain."""
-    if 0 in kernel.shape or not kernel._body:
-        return [jnp.zeros(result.shape, result.dtype) for result in kernel._results]
-    return stencil_p.bind(*_meshes.vary_together(arrays), kernel=kernel, backend=backend)
+    if 0 in kernel.shape or not kernel.body:
+        return [jnp.zeros(result.shape, result.dtype) for result in kernel.results]
+    operands = _meshes.vary_together(arrays)
+    return stencil_p.bind(*operands, kernel=KernelView(kernel), backend=backend)
 
 
+@on_kernel
 def _abstract_eval(*avals: Any, kernel: Kernel, backend: str | Placed) -> list[Any]:
-    results = [_meshes.result_aval(avals, x.shape, x.dtype) for x in kernel._results]
+    results = [_meshes.result_aval(avals, x.shape, x.dtype) for x in kernel.results]
     if (placement := Placement.of_types(kernel, avals)) is None:
         return results
-    return [sharded.typed(x, kept, kernel, placement) for x, kept in zip(results, kernel._kept)]
+    return [sharded.typed(x, kept, kernel, placement) for x, kept in zip(results, kernel.kept)]
 
 
+@on_kernel
 def _batch(
     arrays: Sequence[Any], dims: Sequence[int | None], *, kernel: Kernel, backend: str | Placed
 ) -> tuple[list[Any], list[int]]:
@@ -46,11 +50,12 @@ def _batch(
     return results, [0] * len(results)
 
 
+@on_kernel
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, backend: str | Placed
 ) -> tuple[list[Any], list[Any]]:
     """The tangent stencil reads the primal operands again, so they are the only residuals."""
-    results = stencil_p.bind(*primals, kernel=kernel, backend=backend)
+    results = stencil_p.bind(*primals, kernel=KernelView(kernel), backend=backend)
     avals = [jax.typeof(primal) for primal in primals]
     perturbed = [i for i, tangent in enumerate(tangents) if is_nonzero(tangent)]
     result_tangents = [zero_tangent(result) for result in results]
@@ -63,6 +68,7 @@ def _jvp(
     return results, result_tangents
 
 
+@on_kernel
 def _transpose(
     cotangents: Sequence[Any], *arrays: Any, kernel: Kernel, backend: str | Placed
 ) -> list[Any]:

@@ -59,16 +59,14 @@ def assemble(
 def _without_idle_rules(kernel: Kernel, arrays: Sequence[Any]) -> Kernel:
     """A side that is never crossed gets zero fill, which has the cheapest adjoint."""
     extensions = []
-    for operand, (array, extension) in enumerate(zip(arrays, kernel._extensions)):
+    for operand, (array, extension) in enumerate(zip(arrays, kernel.extensions)):
         extensions.append(
             tuple(
                 rules if low < 0 or high >= size else ZERO_FILL
-                for rules, size, (low, high) in zip(
-                    extension, array.shape, kernel._touched(operand)
-                )
+                for rules, size, (low, high) in zip(extension, array.shape, kernel.touched(operand))
             )
         )
-    return Kernel(kernel.shape, tuple(extensions), kernel._body, kernel._kept)
+    return Kernel(kernel.shape, tuple(extensions), kernel.body, kernel.kept)
 
 
 class _Assembler:

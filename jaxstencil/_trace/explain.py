@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxstencil import _graph
 from jaxstencil._kernel.kernel import Kernel
+from jaxstencil._kernel.kernel_view import KernelView
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.stencil import stencil_p
 from jaxstencil._trace.capture import Captured
@@ -30,7 +31,9 @@ def explanation(captured: Captured, kernel: Kernel, operands: Sequence[Any], bac
         return "\n".join([*lines, "backend: none, since there are no cells"])
     platform = registry.default_platform()
     with registry.collect_notes() as notes:
-        choice = registry.run(stencil_p, backend, platform, operands, {"kernel": kernel})
+        choice = registry.run(
+            stencil_p, backend, platform, operands, {"kernel": KernelView(kernel)}
+        )
     lines.append(f"backend: {choice.backend}, on {platform}")
     lines += [f"schedule: {note}" for note in notes]
     lines += [f"passed over {name}: {reason}" for name, reason in choice.passed_over.items()]

@@ -75,5 +75,5 @@ def apply_placed(kernel: Kernel, arrays: Sequence[Any], backend: str) -> list[An
 
     if mesh.auto_axes:
         results = apply_kernel(kernel, arrays, backend=Placed(backend, placement))
-        return list(map(constrained, results, kernel._kept))
-    return apply_kernel(kernel, list(map(resharded, arrays, kernel._operand_axes)), backend=backend)
+        return list(map(constrained, results, kernel.kept))
+    return apply_kernel(kernel, list(map(resharded, arrays, kernel.operand_axes)), backend=backend)

@@ -16,6 +16,7 @@ from jaxstencil import _compat, _graph, _movement
 from jaxstencil._graph import Step, Value
 from jaxstencil._kernel.compose import compose
 from jaxstencil._kernel.kernel import ZERO_FILL, Kernel, Reader, Span, Tap, make_kernel, trace_body
+from jaxstencil._kernel.kernel_view import kernel_of
 from jaxstencil._primitives.stencil import apply_kernel, stencil_p
 from jaxstencil._views.derivatives import differentiated_as
 from jaxstencil._views.program import Program, Replacement, typed_like
@@ -98,9 +99,8 @@ class Chains:
         return None
 
     def _link(self, step: Step) -> _Link:
-        if _is_stencil(step):
-            params = step.eqn.params
-            return _Link(params["kernel"], step.inputs, frozenset([step]), params["backend"])
+        if (kernel := kernel_of(step)) is not None:
+            return _Link(kernel, step.inputs, frozenset([step]), step.eqn.params["backend"])
         steps, (aval,) = self._arithmetic(step), step.avals
         operands = self._inputs(steps)
 

@@ -64,7 +64,7 @@ def transpose(
     A cotangent of None is zero, and operands whose cotangent is zero are left out of the result.
     """
     arrays = [*operands, *cotangents]
-    extensions = [*kernel._extensions, *((ZERO_FILL,) * len(kept) for kept in kernel._kept)]
+    extensions = [*kernel.extensions, *((ZERO_FILL,) * len(kept) for kept in kernel.kept)]
     tap_cotangents = _transposed_body(kernel, arrays, linear)
     groups = collections.defaultdict(list)
     for operand in sorted({tap.operand for tap in tap_cotangents}):
@@ -90,14 +90,14 @@ def _transposed_body(
     kernel: Kernel, arrays: Sequence[Any], linear: Sequence[int]
 ) -> dict[Tap, Value]:
     """The cotangent of each tap on a linear operand, at one cell."""
-    count = len(kernel._extensions)
-    dependent = derive.depending_on(kernel._body, set(linear))
+    count = len(kernel.extensions)
+    dependent = derive.depending_on(kernel.body, set(linear))
     results = [
         i
-        for i, value in enumerate(kernel._body)
+        for i, value in enumerate(kernel.body)
         if value in dependent and arrays[count + i] is not None
     ]
-    outputs = [kernel._body[i] for i in results]
+    outputs = [kernel.body[i] for i in results]
     leaves = [value for value in _graph.inputs_of(outputs) if value in dependent]
     if not leaves:
         return {}
@@ -112,7 +112,7 @@ def _transposed_body(
             return _graph.evaluate(outputs, leaf, known=dict(known))
 
         like = [jax.ShapeDtypeStruct(leaf.aval.shape, leaf.aval.dtype) for leaf in leaves]
-        cotangents = [read(Tap(tuple(map(Span, kernel._kept[i])), count + i)) for i in results]
+        cotangents = [read(Tap(tuple(map(Span, kernel.kept[i])), count + i)) for i in results]
         return jax.linear_transpose(linear_part, *like)(cotangents)
 
     return dict(zip((leaf.label for leaf in leaves), trace_body(arrays, body)))
@@ -120,9 +120,9 @@ def _transposed_body(
 
 def _ranges(kernel: Kernel, operands: Sequence[Any], operand: int) -> tuple[_Range, ...]:
     ranges = [_Range(0, size) for size in kernel.shape]
-    spans = kernel._taps[operand][0].spans
+    spans = kernel.taps[operand][0].spans
     for span, size, rules, (low, high) in zip(
-        spans, operands[operand].shape, kernel._extensions[operand], kernel._touched(operand)
+        spans, operands[operand].shape, kernel.extensions[operand], kernel.touched(operand)
     ):
         if rules == _WRAP and is_periodic(kernel, operands, span.axis):
             ranges[span.axis] = _Range(0, size, periodic=True)
@@ -136,13 +136,13 @@ def _ranges(kernel: Kernel, operands: Sequence[Any], operand: int) -> tuple[_Ran
 def is_periodic(kernel: Kernel, operands: Sequence[Any], axis: int) -> bool:
     """Whether the body gives the same at cell `i` and, outside the domain, at `i + size`."""
     size = kernel.shape[axis]
-    for read in kernel._reads:
+    for read in kernel.reads:
         for position, span in enumerate(read.spans):
             if span.axis != axis:
                 continue
             if not isinstance(read, Tap) or span.stride != 1:
                 return False
-            wraps = kernel._extensions[read.operand][position] == _WRAP
+            wraps = kernel.extensions[read.operand][position] == _WRAP
             if operands[read.operand].shape[position] != size or not (
                 wraps or span.reach == (0, 0)
             ):
@@ -202,11 +202,11 @@ class _Gather:
         }
 
     def _spans(self, operand: int) -> tuple[Span, ...]:
-        return self.forward._taps[operand][0].spans
+        return self.forward.taps[operand][0].spans
 
     def _residues(self, operand: int) -> list[list[int]]:
         """For each axis, the values of `index % stride` that some tap reads."""
-        columns = zip(*(tap.spans for tap in self.forward._taps[operand]))
+        columns = zip(*(tap.spans for tap in self.forward.taps[operand]))
         return [sorted({k % s.stride for s in column for k in s.offsets}) for column in columns]
 
     def _phases(self, operand: int) -> list[tuple[int, ...]]:
@@ -214,7 +214,7 @@ class _Gather:
 
     def _terms(self, operand: int, phase: tuple[int, ...]) -> list[Term]:
         terms = []
-        for tap in self.forward._taps[operand]:
+        for tap in self.forward.taps[operand]:
             offsets = [np.array(span.offsets) for span in tap.spans]
             picks = [
                 np.flatnonzero(o % s.stride == r) for o, s, r in zip(offsets, tap.spans, phase)
@@ -233,7 +233,7 @@ class _Gather:
         if max(strides, default=1) > 1:
             sums = _interleaved(sums, strides, self._residues(operand), like.shape[rank:])
         below = [-self.ranges[span.axis].first * span.stride for span in spans]
-        return fold(sums, below, like.shape[:rank], list(self.forward._extensions[operand]))
+        return fold(sums, below, like.shape[:rank], list(self.forward.extensions[operand]))
 
 
 def _interleaved(

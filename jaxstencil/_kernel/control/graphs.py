@@ -3,40 +3,45 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
 
 from jaxstencil import _graph
 from jaxstencil._graph import Step, Value
-from jaxstencil._kernel.jaxprs import split
 
 Rewrite = Callable[[core.JaxprEqn], Sequence[core.JaxprEqn]]
 
 
 def equations(params: dict[str, Any]) -> list[core.JaxprEqn]:
-    outputs = [x for param in params.values() for graph in _graphs(param).values() for x in graph]
+    outputs = [x for param in params.values() for x in _outputs(param)]
     return [step.eqn for step in _steps(outputs)]
 
 
 def map_params(params: dict[str, Any], rewrite: Rewrite) -> dict[str, Any]:
     """The parameters that change when each equation gives way to some with the same results."""
-    changes = {}
-    for name, param in params.items():
-        graphs = _graphs(param)
-        if outputs := _mapped([x for graph in graphs.values() for x in graph], rewrite):
-            parts = map(tuple, split(outputs, *map(len, graphs.values())))
-            changes[name] = dataclasses.replace(param, **dict(zip(graphs, parts)))
-    return changes
+    return {
+        name: _with_outputs(param, iter(outputs))
+        for name, param in params.items()
+        if (outputs := _mapped(_outputs(param), rewrite))
+    }
 
 
-def _graphs(param: Any) -> dict[str, tuple[Value, ...]]:
+def _outputs(param: Any) -> list[Value]:
+    if isinstance(param, tuple):
+        return [item for item in param if isinstance(item, Value)]
     if not dataclasses.is_dataclass(param) or isinstance(param, type):
-        return {}
-    fields = {field.name: getattr(param, field.name) for field in dataclasses.fields(param)}
-    is_graph = lambda x: isinstance(x, tuple) and any(isinstance(item, Value) for item in x)
-    return {name: x for name, x in fields.items() if is_graph(x)}
+        return []
+    return [x for field in dataclasses.fields(param) for x in _outputs(getattr(param, field.name))]
+
+
+def _with_outputs(param: Any, outputs: Iterator[Value]) -> Any:
+    if isinstance(param, tuple):
+        return tuple(next(outputs) for _ in param)
+    parts = {field.name: getattr(param, field.name) for field in dataclasses.fields(param)}
+    changes = {name: _with_outputs(part, outputs) for name, part in parts.items() if _outputs(part)}
+    return dataclasses.replace(param, **changes)
 
 
 def _steps(outputs: Sequence[Value]) -> list[Step]:

@@ -15,6 +15,7 @@ import jax
 from llvmlite import ir
 
 from jaxstencil._kernel.kernel import Kernel, Position, Span, Tap
+from jaxstencil._kernel.kernel_view import on_kernel
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.llvm import native
 from jaxstencil._lowering.llvm.boundary import Line, both, has_source, source_index
@@ -30,6 +31,7 @@ from jaxstencil._lowering.scalar.stencil import Point, ScalarKernel, points_of, 
 from jaxstencil._sizes import round_up
 
 
+@on_kernel
 def lower(*arrays: Any, kernel: Kernel) -> list[Any]:
     scalar = scalarize_kernel(kernel, arrays, "llvm")
     border, interior = _flat(scalar.results), _flat(scalar.interior_results)
@@ -38,10 +40,10 @@ def lower(*arrays: Any, kernel: Kernel) -> list[Any]:
     registry.note(sweep)
     invariants = Invariants.of(border + interior, lambda point: not point.read.spans)
     staging = Staging.of(points_of(border), arrays, sweep)
-    is_sum = [len(kept) < len(kernel.shape) for kept in kernel._kept]
+    is_sum = [len(kept) < len(kernel.shape) for kept in kernel.kept]
     shapes = [
         jax.ShapeDtypeStruct((sweep.tasks,) * summed + result.shape, result.dtype)
-        for result, summed in zip(kernel._results, is_sum)
+        for result, summed in zip(kernel.results, is_sum)
     ]
     results = native.call(
         lambda task: _emit_task(task, kernel, arrays, scalar, sweep, invariants, staging),
@@ -179,7 +181,7 @@ class _Row:
         first = x * span.stride + span.start * sweep.channels
         if mask is None:
             return (memory + first * step).load(sweep.lanes, step=step * span.stride)
-        rules = self.kernel._extensions[tap.operand][along]
+        rules = self.kernel.extensions[tap.operand][along]
         line = Line(
             memory, shape[along], rules, span.touched(self.kernel.shape), sweep.channels, step
         )
@@ -201,7 +203,7 @@ class _Row:
         if key not in self._starts:
             memory, present = self.task.operands[tap.operand], None
             shape = self.arrays[tap.operand].shape
-            for k, (span, rules) in enumerate(zip(tap.spans, self.kernel._extensions[tap.operand])):
+            for k, (span, rules) in enumerate(zip(tap.spans, self.kernel.extensions[tap.operand])):
                 if span.axis in self.cell:
                     index, touched = self._index(span), span.touched(self.kernel.shape)
                     if not is_interior and (touched[0] < 0 or touched[1] >= shape[k]):

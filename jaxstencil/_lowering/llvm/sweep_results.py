@@ -26,28 +26,28 @@ class Results:
 
     def __init__(self, task: Task, kernel: Kernel, sweep: Sweep, scratch: Memory):
         self.code, self.kernel, self.sweep = task.code, kernel, sweep
-        self.avals = kernel._results
+        self.avals = kernel.results
         self.memories = list(task.results)
         self.row_sums: dict[int, Memory] = {}
         self.collected: dict[int, Memory] = {}
-        for i, (aval, kept) in enumerate(zip(self.avals, kernel._kept)):
+        for i, (aval, kept) in enumerate(zip(self.avals, kernel.kept)):
             if len(kept) < len(kernel.shape):
                 self.memories[i] += task.index * aval.size
                 self.code.zero_bytes(self.memories[i].pointer, aval.size * aval.dtype.itemsize)
             if sweep.axis not in kept:
                 self.row_sums[i] = scratch.viewed_as(aval.dtype)
                 self.code.zero_bytes(scratch.pointer, _vector_bytes(kernel, sweep, i))
-            elif len(kept) == len(kernel.shape) and kernel._body[i].aval.size > 1:
+            elif len(kept) == len(kernel.shape) and kernel.body[i].aval.size > 1:
                 self.collected[i] = scratch.viewed_as(aval.dtype)
             scratch += _vector_bytes(kernel, sweep, i)
 
     @staticmethod
     def scratch_bytes(kernel: Kernel, sweep: Sweep) -> int:
-        return sum(_vector_bytes(kernel, sweep, i) for i in range(len(kernel._body)))
+        return sum(_vector_bytes(kernel, sweep, i) for i in range(len(kernel.body)))
 
     def writer(self, cell: dict[int, Int], x: Int, mask: Int | None) -> Callable[[int, Any], None]:
         """Takes the position of an element among those of all results, and its vector."""
-        code, sweep, body = self.code, self.sweep, self.kernel._body
+        code, sweep, body = self.code, self.sweep, self.kernel.body
         elements = [(i, k) for i, value in enumerate(body) for k in range(value.aval.size)]
         starts = [self._row_start(i, cell) for i in range(len(body))]
 
@@ -55,7 +55,7 @@ class Results:
 
         def write(position: int, vector: Any) -> None:
             i, element = elements[position]
-            kept = self.kernel._kept[i]
+            kept = self.kernel.kept[i]
             if i in self.row_sums:
                 if mask is not None:
                     vector = code.select(mask.value, vector, vector.type(None))
@@ -86,7 +86,7 @@ class Results:
         code, lanes = self.code, self.sweep.lanes
         for i, sums in self.row_sums.items():
             start = self._row_start(i, cell)
-            with code.loop(0, self.kernel._body[i].aval.size) as element:
+            with code.loop(0, self.kernel.body[i].aval.size) as element:
                 total, target = sums + element * lanes, start + element
                 vector = total.load(lanes)
                 total.store(vector.type(None))
@@ -96,20 +96,20 @@ class Results:
         code, lanes = self.code, self.sweep.lanes
         # Pieces are whole vectors long, so only the end of the row can cut one short.
         count = lanes if mask is None else (self.sweep.row_length - x).min(lanes)
-        with code.loop(0, count) as lane, code.loop(0, self.kernel._body[i].aval.size) as element:
+        with code.loop(0, count) as lane, code.loop(0, self.kernel.body[i].aval.size) as element:
             value = (self.collected[i] + (element * lanes + lane)).load_scalar()
             (start + ((x + lane) * step + element)).store_scalar(value)
 
     def _row_start(self, i: int, cell: dict[int, Int]) -> Memory:
         memory, shape = self.memories[i], self.avals[i].shape
-        for k, axis in enumerate(self.kernel._kept[i]):
+        for k, axis in enumerate(self.kernel.kept[i]):
             if axis in cell:
                 memory += cell[axis] * math.prod(shape[k + 1 :])
         return memory
 
 
 def _vector_bytes(kernel: Kernel, sweep: Sweep, i: int) -> int:
-    aval = kernel._body[i].aval
+    aval = kernel.body[i].aval
     return round_up(aval.size * aval.dtype.itemsize * sweep.lanes, 64)
 
 

@@ -37,7 +37,7 @@ class Sweep:
 
 
 def schedule(kernel: Kernel, operands: Sequence[Any], operations: int) -> Sweep:
-    shape, results = kernel.shape, kernel._results
+    shape, results = kernel.shape, kernel.results
     lanes = host.target().lanes(x.dtype for x in [*operands, *results])
     axis = last = len(shape) - 1
     while axis > 0 and math.prod(shape[axis:]) < 16 * lanes and _can_merge(kernel, operands, axis):
@@ -51,7 +51,7 @@ def schedule(kernel: Kernel, operands: Sequence[Any], operations: int) -> Sweep:
     pieces = ceil_div(row_length, _LONGEST_PIECE)
     piece_length = ceil_div(row_length, pieces * lanes) * lanes
     tasks = native.task_count(cells * (operations + 4), cells // row_length * pieces)
-    for result, kept in zip(results, kernel._kept):
+    for result, kept in zip(results, kernel.kept):
         if len(kept) < len(shape):
             # Each task has its own copy of a sum, and the copies should not outgrow the domain.
             tasks = min(tasks, max(2, cells // max(math.prod(result.shape), 1)))
@@ -60,9 +60,9 @@ def schedule(kernel: Kernel, operands: Sequence[Any], operations: int) -> Sweep:
 
 def _can_merge(kernel: Kernel, operands: Sequence[Any], axis: int) -> bool:
     """Whether everything sees `axis` as consecutive channels of the cells of the axis before."""
-    if any((axis in kept) != (axis - 1 in kept) for kept in kernel._kept):
+    if any((axis in kept) != (axis - 1 in kept) for kept in kernel.kept):
         return False
-    for read in kernel._reads:
+    for read in kernel.reads:
         spans = {span.axis: span for span in read.spans}
         if not isinstance(read, Tap):
             if axis in spans or any(span.stride != 1 for span in read.spans):

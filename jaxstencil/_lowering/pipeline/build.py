@@ -14,7 +14,7 @@ import numpy as np
 from jaxstencil import _graph, _movement
 from jaxstencil._graph import Step, Value
 from jaxstencil._kernel.kernel import Kernel, Tap
-from jaxstencil._kernel.loop import kernel_of
+from jaxstencil._kernel.kernel_view import kernel_of
 from jaxstencil._lowering.pipeline import points
 from jaxstencil._lowering.pipeline.fields import Fields
 from jaxstencil._lowering.pipeline.model import (
@@ -146,7 +146,7 @@ class _Builder:
     def _stencil(self, step: Step, kernel: Kernel) -> list[Node]:
         if step in self.stencils:
             return self.stencils[step]
-        if kernel.shape != self.shape or any(value.aval.shape for value in kernel._body):
+        if kernel.shape != self.shape or any(value.aval.shape for value in kernel.body):
             raise Unsupported("a stencil changes the shape of its field")
 
         def read(point: Point, dtype: Any) -> Node:
@@ -162,7 +162,7 @@ class _Builder:
             if value.aval.shape != tuple(self.shape[axis] for axis in axes):
                 raise Unsupported(f"a stencil reads an array of shape {value.aval.shape}")
             node = self.node(value) if len(axes) == len(self.shape) else self._spread(value, axes)
-            return self.fields.shifted(node, tap.spans, kernel._extensions[tap.operand])
+            return self.fields.shifted(node, tap.spans, kernel.extensions[tap.operand])
 
         results = scalar_results(self.scalarizer, kernel, read)
         self.stencils[step] = [node for (node,) in results]
@@ -194,7 +194,7 @@ class _Builder:
             where = self._points(step, value, step.inputs[1:])
             return Reading("points", field_of(self.node(step.inputs[0])), where)
         if (kernel := kernel_of(step)) is not None:
-            kept, summed = kernel._kept[value.index], self._stencil(step, kernel)[value.index]
+            kept, summed = kernel.kept[value.index], self._stencil(step, kernel)[value.index]
         elif step.name == "reduce_sum":
             kept = tuple(a for a in range(len(self.shape)) if a not in step.eqn.params["axes"])
             summed = self.node(step.inputs[0])

@@ -10,7 +10,8 @@ from jax.extend import core
 
 from jaxstencil import _compat, _graph
 from jaxstencil._graph import Step, Value, as_graph
-from jaxstencil._kernel.loop import Loop, kernel_of
+from jaxstencil._kernel.kernel_view import kernel_of
+from jaxstencil._kernel.loop import Loop
 from jaxstencil._kernel.placement import backend_name
 from jaxstencil._lowering.pipeline import points
 from jaxstencil._lowering.registry import Unsupported

@@ -53,7 +53,7 @@ def scalar_results(
                 nodes.append(node_at(Point(with_spans(read, point), element), value.aval.dtype))
         return from_list(nodes, value.aval.shape)
 
-    return [list(array.flat) for array in scalarizer.graph(kernel._body, leaf)]
+    return [list(array.flat) for array in scalarizer.graph(kernel.body, leaf)]
 
 
 def scalarize_kernel(kernel: Kernel, operands: Sequence[Any], backend: str) -> ScalarKernel:

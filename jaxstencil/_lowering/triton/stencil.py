@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._kernel.kernel import Kernel, Tap, Within
+from jaxstencil._kernel.kernel_view import on_kernel
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.scalar.program import Node, Program, labels
 from jaxstencil._lowering.scalar.stencil import Point, points_of, scalarize_kernel
@@ -43,6 +44,7 @@ _MOST_EMITTED_TWICE = 128
 _MOST_ACCESSES = 640
 
 
+@on_kernel
 def lower(*arrays: Any, kernel: Kernel, interpret: bool) -> list[Any]:
     scalar = scalarize_kernel(kernel, arrays, "triton")
     border = _Body.of(scalar.scalarizer.program, scalar.results)
@@ -82,7 +84,7 @@ def lower(*arrays: Any, kernel: Kernel, interpret: bool) -> list[Any]:
     results = launch.call(
         emit_block,
         [*arrays, *map(jnp.asarray, tables.values())],
-        [partial_sums(kernel, tiling, i) for i in range(len(kernel._body))],
+        [partial_sums(kernel, tiling, i) for i in range(len(kernel.body))],
         name="stencil",
         programs=math.prod(tiling.counts),
         interpret=interpret,
@@ -95,8 +97,8 @@ def lower(*arrays: Any, kernel: Kernel, interpret: bool) -> list[Any]:
 
 
 def _largest_index(kernel: Kernel) -> int:
-    ends = [end for read in kernel._reads for s in read.spans for end in s.touched(kernel.shape)]
-    ends += [end for r in kernel._reads if isinstance(r, Within) for end in (r.low, r.high)]
+    ends = [end for read in kernel.reads for s in read.spans for end in s.touched(kernel.shape)]
+    ends += [end for r in kernel.reads if isinstance(r, Within) for end in (r.low, r.high)]
     return max(map(abs, [0, *ends, *kernel.shape]))
 
 

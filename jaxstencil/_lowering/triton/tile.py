@@ -26,7 +26,7 @@ from jaxstencil._lowering.triton.tiling import Tiling
 
 def partial_sums(kernel: Kernel, tiling: Tiling, result: int) -> jax.ShapeDtypeStruct:
     """Along a summed axis, each tile stores its own sum. Atomics would not be repeatable."""
-    aval, kept = kernel._body[result].aval, kernel._kept[result]
+    aval, kept = kernel.body[result].aval, kernel.kept[result]
     shape = [size if a in kept else tiling.counts[a] for a, size in enumerate(kernel.shape)]
     return jax.ShapeDtypeStruct((*shape, *aval.shape), aval.dtype)
 
@@ -84,7 +84,7 @@ class Tile:
     def write(self, result: int, element: Any, value: Value) -> None:
         shape, kept = (
             partial_sums(self.kernel, self.tiling, result).shape,
-            self.kernel._kept[result],
+            self.kernel.kept[result],
         )
         axes = range(len(self.place))
         tile, value = self._summed(value, [axis for axis in axes if axis not in kept])
@@ -112,7 +112,7 @@ class Tile:
         self, tap: Tap, starts: Sequence[Any], shift: Any, touched: Sequence[tuple[int, int]]
     ) -> Value:
         """What all cells have in common goes in `shift`, so that taps share an address register."""
-        shape, rules = self.arrays[tap.operand].shape, self.kernel._extensions[tap.operand]
+        shape, rules = self.arrays[tap.operand].shape, self.kernel.extensions[tap.operand]
         mask = self.exists([span.axis for span in tap.spans])
         offset: Any = 0
         for k, (span, start) in enumerate(zip(tap.spans, starts)):

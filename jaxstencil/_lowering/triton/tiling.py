@@ -44,8 +44,8 @@ def schedule(
     per_thread = min(fitting, _MOST_CELLS_PER_THREAD)
     # Every trip of a loop asks whether any cell goes on, which is cheap only within one warp.
     warps = 1 if any(node.op == "loop" for node in in_order(nodes)) else 4
-    overlapping = {s.axis for read in kernel._reads for s in read.spans if s.reach != (0, 0)}
-    row = _ROW_BYTES // max(x.dtype.itemsize for x in [*operands, *kernel._results])
+    overlapping = {s.axis for read in kernel.reads for s in read.spans if s.reach != (0, 0)}
+    row = _ROW_BYTES // max(x.dtype.itemsize for x in [*operands, *kernel.results])
     tile = _tile(kernel.shape, per_thread * WARP * warps, row, overlapping)
     return Tiling(kernel.shape, tile, max(1, math.prod(tile) // (per_thread * WARP)))
 

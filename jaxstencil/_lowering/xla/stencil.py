@@ -18,6 +18,7 @@ from jax import lax
 from jaxstencil import _graph
 from jaxstencil._kernel.extension import extend, source_index
 from jaxstencil._kernel.kernel import Kernel, Position, Read, Span, Tap, axes_varied, box_shape
+from jaxstencil._kernel.kernel_view import on_kernel
 from jaxstencil._lowering.registry import Unsupported, note
 from jaxstencil._lowering.xla.rounding import steadied
 from jaxstencil._sizes import ceil_div
@@ -27,6 +28,7 @@ _ALWAYS_SLICED = 27
 _MOST_SLICES = 128
 
 
+@on_kernel
 def lower(*arrays: Any, kernel: Kernel) -> list[Any]:
     if is_sliced(kernel, arrays):
         note("slices of whole arrays")
@@ -39,41 +41,39 @@ def is_sliced(kernel: Kernel, arrays: Sequence[Any]) -> bool:
         return True  # Tiles need sizes, which `jax.export` may leave open.
     widest = _widest(kernel)
     fits = widest <= _ALWAYS_SLICED or widest * math.prod(kernel.shape) <= 4 * _TILE_ELEMENTS
-    few = all(math.prod(box_shape(read)) <= _MOST_SLICES for read in kernel._reads)
+    few = all(math.prod(box_shape(read)) <= _MOST_SLICES for read in kernel.reads)
     return fits and few and all(_pads_little(kernel, i, x) for i, x in enumerate(arrays))
 
 
 def _widest(kernel: Kernel) -> int:
     """The most elements in any value that each cell has its own of."""
-    widest = max([1, *(v.aval.size for v, axes in axes_varied(kernel._body).items() if axes)])
-    if any(len(kept) < len(kernel.shape) for kept in kernel._kept):
-        return max(widest, *(value.aval.size for value in kernel._body))
+    widest = max([1, *(v.aval.size for v, axes in axes_varied(kernel.body).items() if axes)])
+    if any(len(kept) < len(kernel.shape) for kept in kernel.kept):
+        return max(widest, *(value.aval.size for value in kernel.body))
     return widest
 
 
 def _pads_little(kernel: Kernel, operand: int, array: Any) -> bool:
     return all(
         max(-low, high + 1 - size) <= max(size, 16)
-        for (low, high), size in zip(kernel._touched(operand), array.shape)
+        for (low, high), size in zip(kernel.touched(operand), array.shape)
     )
 
 
 def _by_slices(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
     values: dict[Read, Any] = {
-        read: _sliced_index_read(kernel, read)
-        for read in kernel._reads
-        if not isinstance(read, Tap)
+        read: _sliced_index_read(kernel, read) for read in kernel.reads if not isinstance(read, Tap)
     }
     for operand, array in enumerate(arrays):
         origin = []
-        for axis, (low, high) in enumerate(kernel._touched(operand)):
+        for axis, (low, high) in enumerate(kernel.touched(operand)):
             below, above = max(0, -low), max(0, high + 1 - array.shape[axis])
-            array = extend(array, axis, below, above, kernel._extensions[operand][axis])
+            array = extend(array, axis, below, above, kernel.extensions[operand][axis])
             origin.append(below)
-        for tap in kernel._taps[operand]:
+        for tap in kernel.taps[operand]:
             values[tap] = _sliced_tap(kernel, tap, array, origin)
     results = _map_body(kernel, values, kernel.shape)
-    return [_summed(result, kept, len(kernel.shape)) for result, kept in zip(results, kernel._kept)]
+    return [_summed(result, kept, len(kernel.shape)) for result, kept in zip(results, kernel.kept)]
 
 
 def _sliced_tap(kernel: Kernel, tap: Tap, padded: Any, origin: Sequence[int]) -> Any:
@@ -121,12 +121,12 @@ def _by_tiles(kernel: Kernel, arrays: Sequence[Any], cells: int) -> list[Any]:
         # The last tile along an axis is moved back to fit, and so overlaps the one before.
         starts = [jnp.minimum(w, size - t) for w, size, t in zip(wanted, kernel.shape, tile)]
         indices = [start + jnp.arange(extent) for start, extent in zip(starts, tile)]
-        values = {read: _gathered(kernel, read, arrays, indices) for read in kernel._reads}
+        values = {read: _gathered(kernel, read, arrays, indices) for read in kernel.reads}
         fresh = jnp.ones(tile, bool)
         for index, first in zip(jnp.ix_(*indices), wanted):
             fresh &= index >= first
         updated = []
-        for total, result, kept in zip(totals, _map_body(kernel, values, tile), kernel._kept):
+        for total, result, kept in zip(totals, _map_body(kernel, values, tile), kernel.kept):
             corner = [starts[axis] for axis in kept]
             corner += [jnp.zeros_like(starts[0])] * (total.ndim - len(kept))
             if len(kept) < len(tile):
@@ -136,7 +136,7 @@ def _by_tiles(kernel: Kernel, arrays: Sequence[Any], cells: int) -> list[Any]:
             updated.append(lax.dynamic_update_slice(total, result, corner))
         return updated
 
-    zeros = [jnp.zeros(result.shape, result.dtype) for result in kernel._results]
+    zeros = [jnp.zeros(result.shape, result.dtype) for result in kernel.results]
     return lax.fori_loop(0, math.prod(counts), add_tile, zeros)
 
 
@@ -145,7 +145,7 @@ def _gathered(kernel: Kernel, read: Read, arrays: Sequence[Any], cells: Sequence
         return _index_read(read, cells[read.spans[0].axis])
     array, rank = arrays[read.operand], len(box_shape(read)) + len(read.spans)
     sources, inside, box_dim = [], jnp.ones((1,) * rank, bool), 0
-    for axis, (span, rules) in enumerate(zip(read.spans, kernel._extensions[read.operand])):
+    for axis, (span, rules) in enumerate(zip(read.spans, kernel.extensions[read.operand])):
         dims = [box_dim] * (span.size is not None) + [len(box_shape(read)) + axis]
         box_dim += span.size is not None
         index = _indices(span, cells[span.axis])
@@ -178,12 +178,12 @@ def _index_read(read: Any, cells: Any) -> Any:
 
 def _map_body(kernel: Kernel, values: dict[Read, Any], shape: Sequence[int]) -> list[Any]:
     """Each value has its window's axes, then those of the domain that it follows, then the rest."""
-    reads, apply = list(values), steadied(kernel._body)
+    reads, apply = list(values), steadied(kernel.body)
 
     def mapped(*arguments: Any) -> list[Any]:
         given = dict(zip(reads, arguments))
-        results = _graph.evaluate(kernel._body, lambda value: given[value.label], apply=apply)
-        return [jnp.asarray(x, value.aval.dtype) for x, value in zip(results, kernel._body)]
+        results = _graph.evaluate(kernel.body, lambda value: given[value.label], apply=apply)
+        return [jnp.asarray(x, value.aval.dtype) for x, value in zip(results, kernel.body)]
 
     for axis in reversed(range(len(shape))):
         in_axes = tuple(

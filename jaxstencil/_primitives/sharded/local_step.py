@@ -16,7 +16,7 @@ from jaxstencil._graph import Step, Value
 from jaxstencil._kernel import blocks
 from jaxstencil._kernel.blocks import Block
 from jaxstencil._kernel.kernel import Kernel
-from jaxstencil._kernel.loop import kernel_of
+from jaxstencil._kernel.kernel_view import kernel_of
 from jaxstencil._kernel.placement import backend_name
 from jaxstencil._lowering.pipeline import points
 from jaxstencil._lowering.pipeline.roles import UNCHANGED, Role, Roles
@@ -114,7 +114,7 @@ class LocalStep:
     def _stencil(self, step: Step, kernel: Kernel, result: int) -> Rule:
         if kernel.shape != self._roles.shape:
             raise Unsupported("a stencil changes the shape of its field")
-        operands = list(map(self._operand, step.inputs, kernel._operand_axes))
+        operands = list(map(self._operand, step.inputs, kernel.operand_axes))
         backend = backend_name(step.eqn.params["backend"])
 
         def rule(scope: _Scope) -> Any:
@@ -165,7 +165,7 @@ class LocalStep:
             return self._operand(value, self._every_axis), self._every_axis
         assert step is not None
         if (kernel := kernel_of(step)) is not None:
-            return self._stencil(step, kernel, value.index), kernel._kept[value.index]
+            return self._stencil(step, kernel, value.index), kernel.kept[value.index]
         if step.name not in (*points.READS, "reduce_sum"):
             raise Unsupported(f"the step reads a field with `{step.eqn.primitive.name}`")
         field = self._operand(step.inputs[0], self._every_axis)

@@ -12,6 +12,7 @@ from jax import lax
 from jaxstencil import _graph
 from jaxstencil._kernel import blocks
 from jaxstencil._kernel.kernel import Kernel
+from jaxstencil._kernel.kernel_view import on_kernel
 from jaxstencil._kernel.placement import (
     Placed,
     Placement,
@@ -27,6 +28,7 @@ from jaxstencil._primitives.sharded.seams import Cut, Seams
 _OPAQUE = ("llvm", "triton", "triton_interpreter")
 
 
+@on_kernel
 def spread(
     apply: Callable[..., Any],
     occasion: Occasion,
@@ -98,16 +100,16 @@ def _on_shards(
         wraps = blocks.end_rules(kernel, axis) == {"wrap"}
         cuts[axis] = Cut(names, size, width, wraps, whole.shape[axis])
     seams = Seams(placement, len(kernel.shape), cuts)
-    ins, outs = kernel._operand_axes, kernel._kept
+    ins, outs = kernel.operand_axes, kernel.kept
     run = lambda block, parts: apply(*blocks.on_block(kernel, parts, block))
     results = seams.on_shards(lambda *parts: seams.run(run, parts, ins, outs), arrays, ins, outs)
-    return [lax.slice(x, [0] * x.ndim, like.shape) for x, like in zip(results, whole._results)]
+    return [lax.slice(x, [0] * x.ndim, like.shape) for x, like in zip(results, whole.results)]
 
 
 def check_cut(kernel: Kernel, axis: int) -> None:
     if blocks.is_strided(kernel, axis):
         raise _CannotSplit(f"it has a stride along axis {axis}, which is split between devices")
-    steps = [value.step for value in _graph.ancestors(kernel._body) if value.step]
+    steps = [value.step for value in _graph.ancestors(kernel.body) if value.step]
     is_loop = lambda eqn: eqn.primitive.name in ("while", "masked_while")
     if blocks.width(kernel, axis) and any(_graph.contains(step.eqn, is_loop) for step in steps):
         raise _CannotSplit("it has a while loop, which might not end on the cells by a seam")

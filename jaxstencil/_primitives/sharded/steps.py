@@ -17,7 +17,8 @@ from jax.extend import core
 from jaxstencil import _compat, _graph
 from jaxstencil._graph import Value, as_graph
 from jaxstencil._kernel import blocks
-from jaxstencil._kernel.loop import Loop, kernel_of
+from jaxstencil._kernel.kernel_view import kernel_of
+from jaxstencil._kernel.loop import Loop
 from jaxstencil._kernel.placement import Placement, is_sharded, placement_of, without_types
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.chunks import in_chunks

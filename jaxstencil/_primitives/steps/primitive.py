@@ -14,7 +14,8 @@ from jax.extend import core
 
 from jaxstencil import _compat, _graph, _meshes
 from jaxstencil._graph import as_graph
-from jaxstencil._kernel.loop import Loop, kernel_of
+from jaxstencil._kernel.kernel_view import kernel_of
+from jaxstencil._kernel.loop import Loop
 from jaxstencil._kernel.placement import backend_name, is_sharded
 from jaxstencil._lowering import registry
 

@@ -16,7 +16,7 @@ from jax.interpreters import ad
 
 from jaxstencil import _graph, _meshes
 from jaxstencil._graph import Step, Value
-from jaxstencil._kernel.loop import kernel_of
+from jaxstencil._kernel.kernel_view import KernelView, kernel_of
 
 _ADDITIONS = ("add", "add_any", "sub")
 _LINEAR_IN_FIRST = ("broadcast_in_dim", "div", "mul", "neg", "reshape", "squeeze", "transpose")
@@ -70,10 +70,10 @@ def with_plain_sums(step: Step, arrays: Sequence[Any]) -> Sequence[Any]:
     every = tuple(range(len(kernel.shape)))
     is_costly = [
         _keeps_a_later_axis(axes, len(every)) and not value.aval.shape
-        for axes, value in zip(kernel.summed_axes, kernel._body)
+        for axes, value in zip(kernel.summed_axes, kernel.body)
     ]
-    kept = tuple(every if costly else axes for costly, axes in zip(is_costly, kernel._kept))
-    params = {**step.eqn.params, "kernel": dataclasses.replace(kernel, _kept=kept)}
+    kept = tuple(every if costly else axes for costly, axes in zip(is_costly, kernel.kept))
+    params = {**step.eqn.params, "kernel": KernelView(dataclasses.replace(kernel, kept=kept))}
     with _meshes.mesh_of(step.eqn):
         results = step.eqn.primitive.bind(*arrays, **params)
         return [

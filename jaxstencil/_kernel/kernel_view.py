@@ -1,10 +1,12 @@
-"""What `Kernel` shows to back ends outside the package."""
+"""What a stencil's equation holds, and so what back ends outside the package see of a kernel."""
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Sequence
-from typing import Any, TypeGuard
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +17,64 @@ from jaxstencil._graph import Step, Value
 from jaxstencil._kernel.extension import source_index
 from jaxstencil._kernel.kernel import Kernel, Position, Read, Tap, Within, box_shape, interior_of
 
+T = TypeVar("T")
 Weights = dict[int, tuple[tuple[int, ...], Any]]
 
 
-def at(kernel: Kernel, cell: Any, arrays: Sequence[Any]) -> list[Any]:
-    results = kernel._evaluate({read: _read(kernel, read, cell, arrays) for read in kernel._reads})
-    return [jnp.asarray(x, value.aval.dtype) for x, value in zip(results, kernel._body)]
+@dataclasses.dataclass(frozen=True, repr=False)
+class KernelView:
+    """What a stencil computes, apart from how any back end schedules it."""
+
+    _kernel: Kernel
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The box of cells, which is never empty."""
+        return self._kernel.shape
+
+    @property
+    def summed_axes(self) -> tuple[tuple[int, ...], ...]:
+        """For each result, the axes of the box over which its cells' values are summed."""
+        return self._kernel.summed_axes
+
+    def at(self, cell: Any, *arrays: Any) -> list[Any]:
+        """Each result's value at one cell, given as an index for each axis, which may be traced."""
+        kernel = self._kernel
+        values = {read: _read(kernel, read, cell, arrays) for read in kernel.reads}
+        results = zip(kernel.evaluate(values), kernel.body)
+        return [jnp.asarray(x, value.aval.dtype) for x, value in results]
+
+    def interior(self, *arrays: Any) -> tuple[range, ...]:
+        """The box of cells on which no boundary rule has any effect."""
+        bounds = interior_of(self.shape, self._kernel.reads, arrays)
+        return tuple(range(*each) or range(0) for each in bounds)
+
+    def weights(self, *arrays: Any) -> list[Weights] | None:
+        """For each result, `{i: (corner, w)}`; or None if the kernel is not of this form.
+
+        In the interior, the result is the sum over `i` and `k` of
+        `w[k] * arrays[i][cell + corner + k]`.
+        """
+        return _weights(self._kernel, arrays)
+
+    def __repr__(self) -> str:
+        return repr(self._kernel)
+
+
+def kernel_of(step: Step | None) -> Kernel | None:
+    """None unless the step is a stencil."""
+    view = step.eqn.params.get("kernel") if step and step.name == "stencil" else None
+    return view._kernel if isinstance(view, KernelView) else None
+
+
+def on_kernel(rule: Callable[..., T]) -> Callable[..., T]:
+    """Gives one of the package's own rules the kernel that is behind its parameter."""
+
+    @functools.wraps(rule)
+    def unwrapping(*args: Any, kernel: KernelView, **params: Any) -> T:
+        return rule(*args, kernel=kernel._kernel, **params)
+
+    return unwrapping
 
 
 def _read(kernel: Kernel, read: Read, cell: Any, arrays: Sequence[Any]) -> Any:
@@ -32,7 +86,7 @@ def _read(kernel: Kernel, read: Read, cell: Any, arrays: Sequence[Any]) -> Any:
         return indices[0].astype(jnp.int32).reshape(box_shape(read))
     if isinstance(read, Within):
         return ((indices[0] >= read.low) & (indices[0] < read.high)).reshape(box_shape(read))
-    array, extension = jnp.asarray(arrays[read.operand]), kernel._extensions[read.operand]
+    array, extension = jnp.asarray(arrays[read.operand]), kernel.extensions[read.operand]
     sides = list(zip(jnp.ix_(*indices), array.shape, extension))
     value = array[tuple(source_index(*side) for side in sides)]
     for index, size, (low, high) in sides:
@@ -42,17 +96,12 @@ def _read(kernel: Kernel, read: Read, cell: Any, arrays: Sequence[Any]) -> Any:
     return value.reshape(box_shape(read) + array.shape[len(sides) :])
 
 
-def interior(kernel: Kernel, arrays: Sequence[Any]) -> tuple[range, ...]:
-    bounds = interior_of(kernel.shape, kernel._reads, arrays)
-    return tuple(range(*each) or range(0) for each in bounds)
-
-
-def weights(kernel: Kernel, arrays: Sequence[Any]) -> list[Weights] | None:
-    forms = _graph.evaluate(kernel._body, _leaf_form, constant=_constant_form, apply=_step_form)
+def _weights(kernel: Kernel, arrays: Sequence[Any]) -> list[Weights] | None:
+    forms = _graph.evaluate(kernel.body, _leaf_form, constant=_constant_form, apply=_step_form)
     is_plain = lambda value: (
         value.aval.shape == () and jnp.issubdtype(value.aval.dtype, np.floating)
     )
-    if any(kernel.summed_axes) or not all(map(is_plain, kernel._body)):
+    if any(kernel.summed_axes) or not all(map(is_plain, kernel.body)):
         return None
     if not all(isinstance(form, frozenset) for form in forms):
         return None
@@ -68,10 +117,10 @@ def _result_weights(
     kernel: Kernel, result: int, used: frozenset[Tap], arrays: Sequence[Any]
 ) -> Weights:
     """The gradient of a linear function is its coefficients."""
-    values = {read: jnp.ones(aval.shape, aval.dtype) for read, aval in kernel._reads.items()}
+    values = {read: jnp.ones(aval.shape, aval.dtype) for read, aval in kernel.reads.items()}
     values |= {read: arrays[read.operand] for read in values if _is_whole(read)}
-    taps = [read for read in kernel._reads if read in used]
-    body = lambda tapped: kernel._evaluate(values | dict(zip(taps, tapped)))[result]
+    taps = [read for read in kernel.reads if read in used]
+    body = lambda tapped: kernel.evaluate(values | dict(zip(taps, tapped)))[result]
     gradients = dict(zip(taps, jax.grad(body)([values[tap] for tap in taps])))
     found = {}
     for operand in sorted({tap.operand for tap in taps}):
