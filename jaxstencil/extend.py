@@ -2,13 +2,14 @@
 
 from jaxstencil._conformance.check import check_backend
 from jaxstencil._kernel.kernel_view import KernelView as Kernel
-from jaxstencil._lowering.registry import Unsupported, get_lowering, register_lowering
-from jaxstencil._lowering.scalar.tables import register_decomposition, register_op
+from jaxstencil._lowering.operations import register_decomposition, register_op
+from jaxstencil._lowering.registry import get_lowering, register_lowering
 from jaxstencil._primitives.as_strided import as_strided_p
 from jaxstencil._primitives.masked import masked_while_p
 from jaxstencil._primitives.ring_insert import ring_insert_p
 from jaxstencil._primitives.scan_along_axis import scan_along_axis_p
 from jaxstencil._primitives.stencil import stencil_p
+from jaxstencil._unsupported import Unsupported
 
 __all__ = [
     "Kernel",

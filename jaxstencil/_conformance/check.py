@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import pkgutil
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil import _conformance
+from jaxstencil._conformance import as_strided, masked_while, ring_insert, scan_along_axis, stencil
 from jaxstencil._conformance.case import Case
 from jaxstencil._lowering import registry
+from jaxstencil._unsupported import Unsupported
 
 
 def all_cases() -> dict[str, Case]:
-    """The `CASES` of every module in this package, by `module/name`."""
-    cases = {}
-    for found in pkgutil.iter_modules(_conformance.__path__):
-        module = importlib.import_module(f"{_conformance.__name__}.{found.name}")
-        cases.update({f"{found.name}/{case.name}": case for case in getattr(module, "CASES", ())})
-    return cases
+    """By `module/name`."""
+    return {
+        f"{module.__name__.rpartition('.')[2]}/{case.name}": case
+        for module in (as_strided, masked_while, ring_insert, scan_along_axis, stencil)
+        for case in module.CASES
+    }
 
 
 def check_backend(backend: str) -> dict[str, str]:
@@ -42,7 +41,7 @@ def check_backend(backend: str) -> dict[str, str]:
     for name, case in cases.items():
         try:
             check_case(case, backend)
-        except registry.Unsupported as reason:
+        except Unsupported as reason:
             declined[name] = str(reason)
         except AssertionError as mismatch:
             wrong.append(f"{name}: {mismatch}")
@@ -54,7 +53,7 @@ def check_backend(backend: str) -> dict[str, str]:
         raise AssertionError("\n\n".join([summary, *wrong]))
     if len(declined) == len(cases):
         first = next(iter(declined.values()))
-        raise registry.Unsupported(f"Every case was declined, so nothing was checked. {first}")
+        raise Unsupported(f"Every case was declined, so nothing was checked. {first}")
     return declined
 
 

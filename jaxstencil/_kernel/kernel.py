@@ -83,6 +83,14 @@ Extension = tuple[tuple[str, str], ...]
 ZERO_FILL = ("zero", "zero")
 
 
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """An input of a scalar program: a read of one cell, and a flat index into its trailing axes."""
+
+    read: Read
+    element: int = 0
+
+
 def box_shape(read: Read) -> tuple[int, ...]:
     return tuple(span.size for span in read.spans if span.size is not None)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._kernel.layout import Layout
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._unsupported import Unsupported
 
 
 def index_dtype(length: int) -> np.dtype:

@@ -6,7 +6,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from jax.interpreters import mlir
 
 from jaxstencil import _compat, _meshes
 from jaxstencil._kernel.placement import backend_name
+from jaxstencil._unsupported import Unsupported
 
 Rule = Callable[..., Any]
 
@@ -30,10 +30,6 @@ INSTALL_TRITON = (
 _OFF_PLATFORM_HINTS = {
     "triton": f". {INSTALL_TRITON}; backend='triton_interpreter' runs the same code with no GPU"
 }
-
-
-class Unsupported(ValueError):
-    """Raised by a lowering rule to decline, and by a named back end that has declined."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,32 +78,6 @@ def get_lowering(primitive: core.Primitive, backend: str) -> Rule:
     if backend not in _table(primitive):
         raise ValueError(_unknown_backend(primitive, backend, ()))
     return _table(primitive)[backend].rule
-
-
-def lazy_rule(module: str, name: str = "lower") -> Rule:
-    """A rule in `jaxstencil._lowering.<module>`, which is imported on first use."""
-
-    def rule(*arrays: Any, **params: Any) -> Any:
-        imported = importlib.import_module(f"jaxstencil._lowering.{module}")
-        return getattr(imported, name)(*arrays, **params)
-
-    return rule
-
-
-def register_xla(primitive: core.Primitive, module: str, name: str = "lower") -> None:
-    register_lowering(primitive, "xla", lazy_rule(module, name))
-
-
-def register_llvm(primitive: core.Primitive, module: str, name: str = "lower") -> None:
-    register_lowering(primitive, "llvm", lazy_rule(module, name), platforms="cpu")
-
-
-def register_triton(primitive: core.Primitive, module: str, name: str = "lower") -> None:
-    """Register `name(*arrays, interpret, **params)` from `module`, compiled and interpreted."""
-    rule = lazy_rule(module, name)
-    compiled, interpreted = (functools.partial(rule, interpret=flag) for flag in (False, True))
-    register_lowering(primitive, "triton", compiled, platforms="cuda")
-    register_lowering(primitive, "triton_interpreter", interpreted)
 
 
 def check_backend_name(primitive: core.Primitive, backend: str) -> None:

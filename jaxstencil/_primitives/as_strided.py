@@ -25,7 +25,7 @@ from jax.interpreters import ad, batching
 
 from jaxstencil import _meshes
 from jaxstencil._kernel.layout import Layout
-from jaxstencil._lowering import registry
+from jaxstencil._lowering import built_in, registry
 from jaxstencil._primitives import batch_axes
 from jaxstencil._primitives.tangents import zero_tangent
 
@@ -159,6 +159,6 @@ for _primitive in strided_set_p, strided_add_p:
 
 for _primitive in as_strided_p, strided_set_p, strided_add_p:
     _name = _primitive.name
-    registry.register_xla(_primitive, "xla.as_strided", _name)
-    registry.register_llvm(_primitive, "llvm.as_strided", _name)
-    registry.register_triton(_primitive, "triton.as_strided", _name)
+    built_in.register_xla(_primitive, "as_strided", _name)
+    built_in.register_llvm(_primitive, "as_strided", _name)
+    built_in.register_triton(_primitive, "as_strided", _name)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from jaxstencil import _meshes
-from jaxstencil._lowering import registry
+from jaxstencil._lowering import built_in, registry
 from jaxstencil._primitives.batch_axes import in_front
 from jaxstencil._primitives.fence import fence
 from jaxstencil._primitives.ring_read import gather
@@ -80,6 +80,6 @@ ring_insert_p.def_abstract_eval(_abstract_eval)
 batching.fancy_primitive_batchers[ring_insert_p] = _batch
 ad.primitive_jvps[ring_insert_p] = _jvp
 ad.primitive_transposes[ring_insert_p] = _transpose
-registry.register_xla(ring_insert_p, "xla.ring_insert")
-registry.register_llvm(ring_insert_p, "llvm.ring_rows", "insert")
-registry.register_triton(ring_insert_p, "triton.ring_insert")
+built_in.register_xla(ring_insert_p, "ring_insert")
+built_in.register_llvm(ring_insert_p, "ring_rows", "insert")
+built_in.register_triton(ring_insert_p, "ring_insert")

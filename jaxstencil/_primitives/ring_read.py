@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from jaxstencil import _meshes
-from jaxstencil._lowering import registry
+from jaxstencil._lowering import built_in, registry
 
 SKIP = -1
 
@@ -70,4 +70,4 @@ batching.primitive_batchers[_ring_read_p] = _batch
 ad.defjvp(_ring_read_p, _tangent, None)
 ad.primitive_transposes[_ring_read_p] = _transpose
 registry.register_lowering(_ring_read_p, "xla", gather)
-registry.register_llvm(_ring_read_p, "llvm.ring_rows", "read")
+built_in.register_llvm(_ring_read_p, "ring_rows", "read")

@@ -12,7 +12,7 @@ from jax import lax
 from jax.interpreters import ad, batching
 
 from jaxstencil._kernel.statistics import Extreme, Spread, Sum, Total, from_pivot
-from jaxstencil._lowering import registry
+from jaxstencil._lowering import built_in, registry
 from jaxstencil._lowering.offsets import index_dtype
 from jaxstencil._lowering.xla import rolling as plain
 
@@ -108,4 +108,4 @@ batching.primitive_batchers[rolling_p] = _batch
 ad.primitive_jvps[rolling_p] = _jvp
 ad.primitive_transposes[rolling_p] = _transpose
 registry.register_lowering(rolling_p, "xla", plain.lower)
-registry.register_llvm(rolling_p, "llvm.rolling")
+built_in.register_llvm(rolling_p, "rolling")

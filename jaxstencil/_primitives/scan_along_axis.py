@@ -19,7 +19,7 @@ from jaxstencil._kernel.recurrence import (
     size_of,
     spread,
 )
-from jaxstencil._lowering import registry
+from jaxstencil._lowering import built_in, registry
 from jaxstencil._primitives.batch_axes import sharded_like
 from jaxstencil._primitives.tangents import is_nonzero, zero_tangent
 
@@ -121,6 +121,6 @@ batching.primitive_batchers[scan_along_axis_p] = _batch
 ad.primitive_jvps[scan_along_axis_p] = _jvp
 ad.primitive_transposes[scan_along_axis_p] = _transpose
 _compat.register_dce(scan_along_axis_p, _drop_unused)
-registry.register_xla(scan_along_axis_p, "xla.scan_along_axis")
-registry.register_llvm(scan_along_axis_p, "llvm.scan_along_axis")
-registry.register_triton(scan_along_axis_p, "triton.scan_along_axis")
+built_in.register_xla(scan_along_axis_p, "scan_along_axis")
+built_in.register_llvm(scan_along_axis_p, "scan_along_axis")
+built_in.register_triton(scan_along_axis_p, "scan_along_axis")

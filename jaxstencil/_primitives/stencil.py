@@ -15,7 +15,7 @@ from jaxstencil._kernel import adjoint, derive
 from jaxstencil._kernel.kernel import Kernel
 from jaxstencil._kernel.kernel_view import KernelView, on_kernel
 from jaxstencil._kernel.placement import Placed, Placement, backend_name, without_types
-from jaxstencil._lowering import registry
+from jaxstencil._lowering import built_in, registry
 from jaxstencil._primitives.batch_axes import mapped_first
 from jaxstencil._primitives.sharded import stencil as sharded
 from jaxstencil._primitives.tangents import is_nonzero, zero_tangent
@@ -95,7 +95,7 @@ stencil_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[stencil_p] = _batch
 ad.primitive_jvps[stencil_p] = _jvp
 ad.primitive_transposes[stencil_p] = _transpose
-registry.register_xla(stencil_p, "xla.stencil")
-registry.register_llvm(stencil_p, "llvm.stencil")
-registry.register_triton(stencil_p, "triton.stencil")
+built_in.register_xla(stencil_p, "stencil")
+built_in.register_llvm(stencil_p, "stencil")
+built_in.register_triton(stencil_p, "stencil")
 registry.spread_with(stencil_p, functools.partial(sharded.spread, apply_kernel))

@@ -14,8 +14,9 @@ from jaxstencil._arguments.checks import check_function
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.sharded import steps as sharded
-from jaxstencil._primitives.steps.primitive import row_of, run_jaxpr, steps_p, trace_step
+from jaxstencil._primitives.steps.primitive import BINDERS, row_of, run_jaxpr, steps_p, trace_step
 from jaxstencil._stepping import checks
+from jaxstencil._unsupported import Unsupported
 
 
 def iterate(
@@ -99,8 +100,8 @@ def _verdict(eqn: core.JaxprEqn) -> str:
             passed_over.update(choice.passed_over)
             return
         try:
-            sharded.lower(*operands, **params)
-        except registry.Unsupported as declined:
+            sharded.lower(BINDERS, *operands, **params)
+        except Unsupported as declined:
             passed_over["shards"] = f"{declined}, so each stencil exchanges its own halo"
 
     with registry.collect_notes() as notes:

@@ -12,184 +12,65 @@ There are three ways, and the first that suits is taken.
 from __future__ import annotations
 
 import collections
-import dataclasses
-import functools
 import itertools
 import math
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from jaxstencil import _graph, _movement
 from jaxstencil._graph import Value
+from jaxstencil._kernel.adjoint.cell import FREE, Cell, TermEvaluator
 from jaxstencil._kernel.adjoint.follow import CannotFollow, Follower
-from jaxstencil._kernel.adjoint.term import Term, all_of
-from jaxstencil._kernel.guard import evaluate_guarded, zero_unless
-from jaxstencil._kernel.kernel import (
-    Reader,
-    Span,
-    Tap,
-    Within,
-    axes_varied,
-    box_shape,
-    trace_body,
-    with_spans,
-)
+from jaxstencil._kernel.adjoint.term import Term
+from jaxstencil._kernel.kernel import Reader, box_shape
 
 # Costs are in additions per cell. Storing a field and reading it back costs about thirty.
 _RECOMPUTE_LIMIT = 400
 _RECOMPUTED_WINDOW = 32
-_FREE = frozenset({"and", "or", "not", "select_n", "jaxstencil_guard", "convert_element_type"})
 _DEAR = _movement.names("exp expm1 log log1p logistic pow sin cos tan tanh erf sort")
 
 
-# What a first stencil stores: a value, or one element of it.
-_Stored = tuple[Value, tuple[int, ...]]
+def term_values(
+    evaluator: TermEvaluator,
+    read: Reader,
+    shape: Sequence[int],
+    periodic: set[int],
+    terms: Sequence[Term],
+) -> dict[Term, Any]:
+    """Each term, summed over its elements, at a cell of an adjoint domain of this shape."""
+    cell = Cell(evaluator, read, tuple(shape), periodic)
+    taps_on = collections.Counter(tap.operand for tap in evaluator.cotangents)
+    lone = [t for t in terms if taps_on[t.tap.operand] == 1 and not box_shape(t.tap)]
+    shifted = [t for t in terms if taps_on[t.tap.operand] > 1 or box_shape(t.tap)]
+    if _is_cheap_to_recompute(evaluator, shifted):
+        return cell.recompute(terms)
+    values = cell.recompute(lone)
+    try:
+        followers = [Follower(cell, term) for term in shifted]
+        fields = {field for follower in followers for field in follower.fields}
+        if len(fields) > sum(math.prod(term.shape) for term in shifted):
+            raise CannotFollow
+    except CannotFollow:
+        return values | {term: cell.from_stored_elements(term) for term in shifted}
+    return values | {follower.term: follower.total() for follower in followers}
 
 
-class TermEvaluator:
-    """Adds an entry to `operands` for each field that it asks to be `stored`."""
-
-    def __init__(self, shape: Sequence[int], operands: Sequence[Any], cotangents: dict[Tap, Value]):
-        self.shape = tuple(shape)
-        self.operands = list(operands)
-        self.cotangents = cotangents
-        self.varied = axes_varied(list(cotangents.values()))
-        self.stored: dict[_Stored, int] = {}
-        self.owners = _count_owners(list(cotangents.values()))
-        self.is_free: dict[Value, bool] = {}
-        for value in self.varied:
-            step = value.step
-            self.is_free[value] = (
-                step is None
-                or not self.varied[value]
-                or (step.name in _FREE and all(self.is_free[x] for x in step.inputs))
-            )
-
-    def stored_body(self) -> list[Value]:
-        def body(read: Reader) -> list[Any]:
-            values = _graph.evaluate([value for value, _ in self.stored], lambda v: read(v.label))
-            return [_element(x, index) for x, (_, index) in zip(values, self.stored)]
-
-        return trace_body(self.operands, body)
-
-    def values(
-        self, read: Reader, shape: Sequence[int], periodic: set[int], terms: Sequence[Term]
-    ) -> dict[Term, Any]:
-        """Each term, summed over its elements, at a cell of an adjoint domain of this shape."""
-        cell = Cell(self, read, tuple(shape), periodic)
-        taps_on = collections.Counter(tap.operand for tap in self.cotangents)
-        lone = [t for t in terms if taps_on[t.tap.operand] == 1 and not box_shape(t.tap)]
-        shifted = [t for t in terms if taps_on[t.tap.operand] > 1 or box_shape(t.tap)]
-        if self._is_cheap_to_recompute(shifted):
-            return cell.recompute(terms)
-        values = cell.recompute(lone)
-        try:
-            followers = [Follower(cell, term) for term in shifted]
-            fields = {field for follower in followers for field in follower.fields}
-            if len(fields) > sum(math.prod(term.shape) for term in shifted):
-                raise CannotFollow
-        except CannotFollow:
-            return values | {term: cell.from_stored_elements(term) for term in shifted}
-        return values | {follower.term: follower.total() for follower in followers}
-
-    def field(self, value: Value, index: tuple[int, ...] = ()) -> int:
-        """The operand that holds this value, or this element of it, at every cell."""
-        if (value, index) not in self.stored:
-            self.stored[value, index] = len(self.operands)
-            shape = self.shape + value.aval.shape[len(index) :]
-            self.operands.append(jax.ShapeDtypeStruct(shape, value.aval.dtype))
-        return self.stored[value, index]
-
-    def _is_cheap_to_recompute(self, terms: Sequence[Term]) -> bool:
-        if sum(math.prod(term.shape) for term in terms) > _RECOMPUTED_WINDOW:
-            return False
-        wanted = collections.defaultdict(list)
-        for term in terms:
-            for _, shift in term.points():
-                wanted[shift].append(self.cotangents[term.tap])
-        once = self._cost(list(itertools.chain(*wanted.values())))
-        return sum(map(self._cost, wanted.values())) <= max(_RECOMPUTE_LIMIT, 2.5 * once)
-
-    def _cost(self, outputs: Sequence[Value]) -> int:
-        steps = {v.step for v in _graph.ancestors(outputs) if v.step and self.varied[v]}
-        return sum(
-            max(aval.size for aval in (*(x.aval for x in step.inputs), *step.avals))
-            * (0 if step.name in _FREE else 12 if step.name in _DEAR else 1)
-            for step in steps
-        )
+def _is_cheap_to_recompute(evaluator: TermEvaluator, terms: Sequence[Term]) -> bool:
+    if sum(math.prod(term.shape) for term in terms) > _RECOMPUTED_WINDOW:
+        return False
+    wanted = collections.defaultdict(list)
+    for term in terms:
+        for _, shift in term.points():
+            wanted[shift].append(evaluator.cotangents[term.tap])
+    once = _cost(evaluator, list(itertools.chain(*wanted.values())))
+    at_every_shift = sum(_cost(evaluator, each) for each in wanted.values())
+    return at_every_shift <= max(_RECOMPUTE_LIMIT, 2.5 * once)
 
 
-def _count_owners(outputs: Sequence[Value]) -> dict[Value, set[int]]:
-    """Which outputs need each value. Counting stops at two."""
-    owners: dict[Value, set[int]] = collections.defaultdict(set)
-    for index, value in enumerate(outputs):
-        owners[value].add(index)
-    for value in reversed(_graph.ancestors(outputs)):
-        for argument in value.step.inputs if value.step else ():
-            if len(owners[argument]) < 2:
-                owners[argument] |= owners[value]
-    return owners
-
-
-def _element(x: Any, index: tuple[int, ...]) -> Any:
-    return jnp.asarray(x)[index] if index else x
-
-
-@dataclasses.dataclass
-class Cell:
-    """One cell of an adjoint's domain, while its body is traced."""
-
-    evaluator: TermEvaluator
-    read: Reader
-    shape: tuple[int, ...]
-    periodic: set[int]
-
-    def inside(self, span: Span) -> Any:
-        """Whether the forward domain holds the shifted cells, or None if it always does."""
-        low, high = span.touched(self.shape)
-        size = self.evaluator.shape[span.axis]
-        if span.axis in self.periodic or (low >= 0 and high < size):
-            return None
-        return self.read(Within((span,), 0, size))
-
-    def recompute(self, terms: Sequence[Term]) -> dict[Term, Any]:
-        wanted = collections.defaultdict(list)
-        for term in terms:
-            for index, shift in term.points():
-                wanted[shift].append((term, index))
-        addends = collections.defaultdict(list)
-        for shift, elements in wanted.items():
-            outputs = [self.evaluator.cotangents[term.tap] for term, _ in elements]
-            live, values = self.at(dict(shift), outputs, range(len(self.shape)))
-            for (term, index), value in zip(elements, values):
-                addends[term].append(zero_unless(live, _element(value, index)))
-        return {term: functools.reduce(operator.add, addends[term]) for term in terms}
-
-    def at(
-        self, shift: dict[int, int], outputs: Sequence[Value], axes: Iterable[int]
-    ) -> tuple[Any, list[Any]]:
-        """Whether the shifted cell is in the forward domain along `axes`, and `outputs` there."""
-
-        def shifted(value: Value) -> Any:
-            spans = [
-                span._replace(start=span.start + span.stride * shift.get(span.axis, 0))
-                for span in value.label.spans
-            ]
-            return self.read(with_spans(value.label, spans))
-
-        inside = {axis: self.inside(Span(axis, shift.get(axis, 0))) for axis in axes}
-        tested = frozenset(axis for axis, condition in inside.items() if condition is not None)
-        live = all_of(list(inside.values()))
-        return live, evaluate_guarded(outputs, shifted, live, self.evaluator.varied, tested)
-
-    def from_stored_elements(self, term: Term) -> Any:
-        addends = []
-        for index, shift in term.points():
-            spans = tuple(Span(axis, dict(shift).get(axis, 0)) for axis in range(len(self.shape)))
-            field = self.evaluator.field(self.evaluator.cotangents[term.tap], index)
-            addends.append(self.read(Tap(spans, field)))
-        return functools.reduce(operator.add, addends)
+def _cost(evaluator: TermEvaluator, outputs: Sequence[Value]) -> int:
+    steps = {v.step for v in _graph.ancestors(outputs) if v.step and evaluator.varied[v]}
+    return sum(
+        max(aval.size for aval in (*(x.aval for x in step.inputs), *step.avals))
+        * (0 if step.name in FREE else 12 if step.name in _DEAR else 1)
+        for step in steps
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,10 @@ import numpy as np
 
 from jaxstencil import _graph, _movement
 from jaxstencil._graph import Step, Value
+from jaxstencil._kernel.adjoint.cell import Cell
 from jaxstencil._kernel.adjoint.term import Term, all_of
 from jaxstencil._kernel.guard import guard, zero_unless
 from jaxstencil._kernel.kernel import Read, Span, Tap, box_shape, with_spans
-
-if TYPE_CHECKING:
-    from jaxstencil._kernel.adjoint.evaluate import Cell
 
 _DEEPEST_FOLLOWED = 60
 

@@ -25,7 +25,8 @@ import numpy as np
 from jaxstencil import _graph
 from jaxstencil._graph import Value
 from jaxstencil._kernel import derive
-from jaxstencil._kernel.adjoint.evaluate import TermEvaluator
+from jaxstencil._kernel.adjoint.cell import TermEvaluator
+from jaxstencil._kernel.adjoint.evaluate import term_values
 from jaxstencil._kernel.adjoint.term import Term
 from jaxstencil._kernel.extension import fold
 from jaxstencil._kernel.kernel import (
@@ -167,7 +168,7 @@ class _Gather:
         terms = [self._terms(operand, phase) for operand, phase in sums]
 
         def body(read: Reader) -> list[Any]:
-            value_of = evaluator.values(read, shape, periodic, list(itertools.chain(*terms)))
+            value_of = term_values(evaluator, read, shape, periodic, list(itertools.chain(*terms)))
             totals = collections.defaultdict(list)
             for (operand, phase), addends in zip(sums, terms):
                 like = evaluator.operands[operand]

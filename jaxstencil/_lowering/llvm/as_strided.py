@@ -18,6 +18,7 @@ from jaxstencil._lowering.llvm import host, native
 from jaxstencil._lowering.llvm.builder import Code, Int
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._sizes import ceil_div
+from jaxstencil._unsupported import Unsupported
 
 _ELEMENTS_PER_UNIT = 16384
 _MOST_UNROLLED = 16
@@ -79,7 +80,7 @@ def _element_type(dtype: Any, is_added: bool) -> tuple[np.dtype, int]:
             return dtype, 1
         if dtype.itemsize == 2 and not is_added:
             return np.dtype(np.uint16), 1
-    raise registry.Unsupported(f"it has no code for values of type {dtype}")
+    raise Unsupported(f"it has no code for values of type {dtype}")
 
 
 def _schedule(nest: Nest, independent: int) -> _Schedule:

@@ -131,7 +131,7 @@ class _Emitter:
     outputs: Sequence[Node]
 
     def run(self, outputs: Sequence[Node], values: _Values, loops: frozenset[object]) -> None:
-        ops, count = tables.ops_of("llvm"), len(self.loads)
+        ops, count = tables.OPS["llvm"], len(self.loads)
         for node in in_scope(outputs, values, loops, leaves=self.known):
             if node in self.known:
                 values[node] = [self.known[node]()] * count

@@ -16,7 +16,7 @@ from jaxstencil import _compat
 from jaxstencil._lowering.llvm.builder import I1, I32, scalar_type
 from jaxstencil._lowering.llvm.emit import Site
 from jaxstencil._lowering.scalar import elementary
-from jaxstencil._lowering.scalar.tables import register_op
+from jaxstencil._lowering.scalar.tables import add_op
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _C_FUNCTIONS = "acos acosh asin asinh atan atan2 atanh cbrt erf erfc lgamma nextafter"
@@ -160,5 +160,5 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 for _name, _rule in _RULES.items():
     if (_primitive := _compat.jax_primitive(_name)) is not None:
-        register_op("llvm", _primitive, _rule)
-register_op("llvm", elementary.multiply_add_p, lambda site, *xs: site.intrinsic("fmuladd", *xs))
+        add_op("llvm", _primitive, _rule)
+add_op("llvm", elementary.multiply_add_p, lambda site, *xs: site.intrinsic("fmuladd", *xs))

@@ -17,7 +17,7 @@ from jaxstencil._lowering.llvm.wavefront.stage import Stage
 from jaxstencil._lowering.pipeline import build
 from jaxstencil._lowering.pipeline.roles import Roles
 from jaxstencil._lowering.pipeline.surround import run_fused
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._unsupported import Unsupported
 
 
 def lower(count: Any, *arrays: Any, jaxpr: core.ClosedJaxpr, loop: Loop) -> list[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxstencil import _graph, _movement
 from jaxstencil._graph import Step, Value
-from jaxstencil._kernel.kernel import Kernel, Tap
+from jaxstencil._kernel.kernel import Kernel, Point, Tap
 from jaxstencil._kernel.kernel_view import kernel_of
 from jaxstencil._lowering.pipeline import points
 from jaxstencil._lowering.pipeline.fields import Fields
@@ -26,13 +26,12 @@ from jaxstencil._lowering.pipeline.model import (
     Reading,
     Source,
 )
-from jaxstencil._lowering.pipeline.roles import UNCHANGED, Role, Roles
-from jaxstencil._lowering.pipeline.surround import Feed
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._lowering.pipeline.roles import UNCHANGED, Feed, Role, Roles
 from jaxstencil._lowering.scalar.arrays import from_list
 from jaxstencil._lowering.scalar.program import Node
 from jaxstencil._lowering.scalar.scalarize import Scalarizer, check_aval
-from jaxstencil._lowering.scalar.stencil import Point, scalar_results
+from jaxstencil._lowering.scalar.stencil import scalar_results
+from jaxstencil._unsupported import Unsupported
 
 # These cost less to repeat at every step than a second copy of a coefficient costs to read.
 _CHEAP = frozenset(["add", "sub", "mul", "neg", "square", "integer_pow", "convert_element_type"])

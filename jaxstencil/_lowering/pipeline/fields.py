@@ -21,8 +21,8 @@ from jaxstencil._lowering.pipeline.model import (
     cells_read,
     nodes_of,
 )
-from jaxstencil._lowering.registry import Unsupported
 from jaxstencil._lowering.scalar.program import Node, Program, in_order
+from jaxstencil._unsupported import Unsupported
 
 Rules = Mapping[tuple[int, int], str]
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxstencil._kernel.kernel import Within
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._kernel.kernel import Point, Within
 from jaxstencil._lowering.scalar.program import Node, Program, labels
-from jaxstencil._lowering.scalar.stencil import Point
+from jaxstencil._unsupported import Unsupported
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jax.extend import core
 
@@ -14,7 +16,7 @@ from jaxstencil._kernel.kernel_view import kernel_of
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._kernel.placement import backend_name
 from jaxstencil._lowering.pipeline import points
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._unsupported import Unsupported
 
 # On one block of the grid, these give their operand.
 UNCHANGED = frozenset(
@@ -28,6 +30,14 @@ class Role(enum.IntEnum):
     BEFORE = 1  # for every step, before the grid's turn: clocks, wavelets
     GRID = 2
     AFTER = 3  # for every step, from readings of the grid: traces, energies
+
+
+@dataclasses.dataclass(frozen=True)
+class Feed:
+    """An operand of the grid's part: `make(*values)`, of values that need nothing from the grid."""
+
+    values: tuple[Value, ...]
+    make: Callable[..., Any] = lambda array: array
 
 
 def _without_custom_rules(outputs: Sequence[Value]) -> list[Value]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -17,9 +16,9 @@ from jaxstencil._graph import Value
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._lowering.chunks import in_chunks
 from jaxstencil._lowering.pipeline import points
-from jaxstencil._lowering.pipeline.roles import Role, Roles
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._lowering.pipeline.roles import Feed, Role, Roles
 from jaxstencil._lowering.xla.steps import repeat
+from jaxstencil._unsupported import Unsupported
 
 # `run_grid(count, fields, operands, loop)` gives the last fields, and each reading at every step.
 RunGrid = Callable[[Any, Sequence[Any], Sequence[Any], Loop], tuple[list[Any], list[Any]]]
@@ -28,14 +27,6 @@ RunGrid = Callable[[Any, Sequence[Any], Sequence[Any], Loop], tuple[list[Any], l
 _TABLE_ELEMENTS = 1 << 20
 _MOST_ROWS = 4096
 _FEWEST_ROWS = 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Feed:
-    """An operand of the grid's part: `make(*values)`, of values that need nothing from the grid."""
-
-    values: tuple[Value, ...]
-    make: Callable[..., Any] = lambda array: array
 
 
 def run_fused(

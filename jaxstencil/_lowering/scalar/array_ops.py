@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxstencil._graph import Step
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._lowering.scalar import tables
 from jaxstencil._lowering.scalar.arrays import Nodes, elementwise, from_lines, from_list, lines
 from jaxstencil._lowering.scalar.program import BOOL, Node, Program
-
-if TYPE_CHECKING:
-    from jaxstencil._lowering.scalar.scalarize import Scalarizer
+from jaxstencil._lowering.scalar.scalarize import Scalarizer
+from jaxstencil._unsupported import Unsupported
 
 _LONGEST_SORT = 256
 # Longer reductions are split in halves, which hides each operation's latency and rounds less.
@@ -227,7 +226,7 @@ def _cast(op: str, s: Scalarizer, step: Step, x: Nodes, **_: Any) -> Nodes:
 
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
-RULES: dict[str, Callable[..., Any]] = {
+_RULES: dict[str, Callable[..., Any]] = {
     **{f"reduce_{name}": functools.partial(_reduce, op) for name, op in _COMBINERS.items()},
     **{f"reduce_{op}": functools.partial(_reduce, op) for op in ("and", "or", "xor")},
     **{f"cum{name}": functools.partial(_accumulate, op) for name, op in _COMBINERS.items()},
@@ -242,3 +241,4 @@ RULES: dict[str, Callable[..., Any]] = {
     "select_n": _select_n,
     "sort": _sort,
 }
+tables.UNROLLED.update(_RULES)

@@ -16,11 +16,11 @@ import numpy as np
 
 from jaxstencil._graph import Step
 from jaxstencil._kernel import jaxprs
-from jaxstencil._lowering.registry import Unsupported
 from jaxstencil._lowering.scalar import tables
 from jaxstencil._lowering.scalar.arrays import Nodes, elementwise, from_list
 from jaxstencil._lowering.scalar.program import ACTIVE, BOOL, Node, Program
 from jaxstencil._lowering.scalar.scalarize import Scalarizer
+from jaxstencil._unsupported import Unsupported
 
 # The other decompositions hold only for real numbers.
 _PRODUCTS = ("integer_pow", "square")
@@ -100,7 +100,7 @@ class ComplexScalarizer(Scalarizer):
         if any(map(is_complex, [*results, *(x.aval for x in step.inputs)])):
             if name in _FORMULAS:
                 return [elementwise(functools.partial(self._formula, name, results), *arrays)]
-            if name in tables.decompositions() and name not in _PRODUCTS:
+            if name in tables.DECOMPOSITIONS and name not in _PRODUCTS:
                 raise Unsupported(f"it has no code for `{name}` of complex numbers")
         return super()._step(step, arrays)
 

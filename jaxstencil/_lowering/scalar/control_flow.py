@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,13 +16,12 @@ from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control import rewind
 from jaxstencil._kernel.control.flow import Flow, Rewind, Switch, While
 from jaxstencil._kernel.control.lanes import Lanes, outermost_first
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._lowering.scalar import tables
 from jaxstencil._lowering.scalar.array_ops import choose
 from jaxstencil._lowering.scalar.arrays import Nodes, elementwise, flatten, from_list, unflatten
 from jaxstencil._lowering.scalar.program import Node
-
-if TYPE_CHECKING:
-    from jaxstencil._lowering.scalar.scalarize import Scalarizer
+from jaxstencil._lowering.scalar.scalarize import Scalarizer
+from jaxstencil._unsupported import Unsupported
 
 _LONGEST_UNROLLED = 32
 
@@ -166,7 +165,7 @@ def _masked_tangent(s: Scalarizer, step: Step, *arrays: Nodes, **params: Any) ->
     return s.jaxpr(jaxprs.trace(expand, [x.aval for x in step.inputs]), arrays)
 
 
-RULES: dict[str, Callable[..., Any]] = {
+_RULES: dict[str, Callable[..., Any]] = {
     "cond": _cond,
     "masked_switch": _masked,
     "masked_tangent": _masked_tangent,
@@ -175,3 +174,4 @@ RULES: dict[str, Callable[..., Any]] = {
     "scan": _scan,
     "while": _while,
 }
+tables.UNROLLED.update(_RULES)

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxstencil import _compat
 from jaxstencil._lowering.scalar import elementary
-from jaxstencil._lowering.scalar.tables import register_decomposition
+from jaxstencil._lowering.scalar.tables import add_decomposition
 
 
 def _integer_pow(x: Any, *, y: int) -> Any:
@@ -90,8 +90,8 @@ def _ignoring_params(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 for _name, _fun in _WITHOUT_PARAMS.items():
     if (_primitive := _compat.jax_primitive(_name)) is not None:
-        register_decomposition(_primitive, _ignoring_params(_fun))
-register_decomposition(lax.integer_pow_p, _integer_pow)
-register_decomposition(lax.round_p, _round)
-register_decomposition(lax.top_k_p, _top_k)
-register_decomposition(elementary.multiply_add_p, lambda x, y, z: x * y + z)
+        add_decomposition(_primitive, _ignoring_params(_fun))
+add_decomposition(lax.integer_pow_p, _integer_pow)
+add_decomposition(lax.round_p, _round)
+add_decomposition(lax.top_k_p, _top_k)
+add_decomposition(elementary.multiply_add_p, lambda x, y, z: x * y + z)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jax import lax
 
 from jaxstencil._graph import Step
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._lowering.scalar import tables
 from jaxstencil._lowering.scalar.array_ops import choose
 from jaxstencil._lowering.scalar.arrays import Nodes, from_list
 from jaxstencil._lowering.scalar.program import BOOL, Node, Program
-
-if TYPE_CHECKING:
-    from jaxstencil._lowering.scalar.scalarize import Scalarizer
+from jaxstencil._lowering.scalar.scalarize import Scalarizer
+from jaxstencil._unsupported import Unsupported
 
 _MOST_CHOICES = 100_000
 
@@ -205,7 +204,7 @@ def _scatter(
     return result
 
 
-RULES: dict[str, Callable[..., Any]] = {
+_RULES: dict[str, Callable[..., Any]] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,
@@ -215,3 +214,4 @@ RULES: dict[str, Callable[..., Any]] = {
         for op in ("add", "sub", "mul", "min", "max")
     },
 }
+tables.UNROLLED.update(_RULES)

@@ -14,7 +14,6 @@ from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control.flow import Flow, Loop, Switch
 from jaxstencil._kernel.control.lanes import Lanes
 from jaxstencil._kernel.control.varying import zeros
-from jaxstencil._lowering.registry import Unsupported
 from jaxstencil._lowering.scalar import control_flow
 from jaxstencil._lowering.scalar.arrays import Nodes, elementwise, from_list
 from jaxstencil._lowering.scalar.complex_numbers import (
@@ -25,6 +24,7 @@ from jaxstencil._lowering.scalar.complex_numbers import (
 )
 from jaxstencil._lowering.scalar.program import Node
 from jaxstencil._lowering.scalar.scalarize import check_aval
+from jaxstencil._unsupported import Unsupported
 
 # Past these, a lane's own arrays fill the vectors, and XLA runs them as fast and compiles sooner.
 _LARGEST_STATE = 256

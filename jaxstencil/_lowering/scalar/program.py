@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from jaxstencil import _movement
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._unsupported import Unsupported
 
 BOOL = np.dtype(bool)
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})

@@ -17,19 +17,16 @@ from jax.extend import core
 
 from jaxstencil import _compat, _graph, _movement
 from jaxstencil._graph import Step, Value
-from jaxstencil._lowering.registry import Unsupported
-from jaxstencil._lowering.scalar import array_ops, control_flow, indexing, tables
+from jaxstencil._lowering.scalar import tables
 from jaxstencil._lowering.scalar.arrays import Nodes, elementwise, from_list
 from jaxstencil._lowering.scalar.program import ACTIVE, BOOL, Node, Program
+from jaxstencil._unsupported import Unsupported
 
 _LARGEST_ARRAY = 16384
 _IDENTITIES = _movement.names(
     "name optimization_barrier pvary reshard sharding_constraint stage stop_gradient"
 )
 _INLINED = ("custom_jvp_call", "custom_vjp_call")
-
-# `rule(scalarizer, step, *arrays, **params)` gives an array of nodes, or a list of them.
-RULES: dict[str, Callable[..., Any]] = {**array_ops.RULES, **indexing.RULES, **control_flow.RULES}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,16 +78,16 @@ class Scalarizer:
             return self.jaxpr(_compat.closed(params["call_jaxpr"]), arrays)
         if _movement.is_move(name):
             return _movement.move(name, list(arrays), params)
-        if name in RULES:
-            results = RULES[name](self, step, *arrays, **params)
+        if name in tables.UNROLLED:
+            results = tables.UNROLLED[name](self, step, *arrays, **params)
             return results if isinstance(results, list) else [results]
-        if name in tables.ops_of(self.backend):
+        if name in tables.OPS[self.backend]:
             return [self._elementwise(step, arrays)]
         types = tuple((x.aval.shape, x.aval.dtype) for x in step.inputs)
         if (expansion := _compat.expansion(step.eqn)) is not None:
             return self.jaxpr(_traced.__wrapped__(expansion, types, ()), arrays)
-        if name in tables.decompositions():
-            jaxpr = _traced(tables.decompositions()[name], types, tuple(params.items()))
+        if name in tables.DECOMPOSITIONS:
+            jaxpr = _traced(tables.DECOMPOSITIONS[name], types, tuple(params.items()))
             _check_decomposition(step, jaxpr)
             return self.jaxpr(jaxpr, arrays)
         raise Unsupported(

@@ -9,18 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxstencil._graph import Value
-from jaxstencil._kernel.kernel import Kernel, Read, Span, Within, interior_of, with_spans
+from jaxstencil._kernel.kernel import Kernel, Point, Span, Within, interior_of, with_spans
 from jaxstencil._lowering.scalar.arrays import Nodes, from_list
 from jaxstencil._lowering.scalar.program import ACTIVE, BOOL, Node, labels
 from jaxstencil._lowering.scalar.scalarize import Scalarizer, check_aval
-
-
-@dataclasses.dataclass(frozen=True)
-class Point:
-    """The label of an input: a read of one cell, and a flat index into its trailing axes."""
-
-    read: Read
-    element: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

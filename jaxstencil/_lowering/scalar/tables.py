@@ -1,8 +1,7 @@
-"""The scalar operations that each code generator has, and decompositions for those it lacks."""
+"""How each operation becomes scalar code: unrolled, by a generator's own rule, or decomposed."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,49 +11,31 @@ from jaxstencil import _compat, _movement
 
 Rule = Callable[..., Any]
 
-# The modules that fill each table, imported on first use.
-_BUILT_IN = {"llvm": "llvm.ops", "triton": "triton.ops"}
-_SAME_GENERATOR = {"triton_interpreter": "triton"}
-_ALSO_SCALAR = ("bitcast_convert_type", "convert_element_type", "select_n")
+# `rule(scalarizer, step, *arrays, **params)` gives an array of nodes, or a list of them.
+UNROLLED: dict[str, Rule] = {}
+# For each code generator, which fills its own table as it is imported.
+OPS: dict[str, dict[str, Rule]] = {"llvm": {}, "triton": {}}
+DECOMPOSITIONS: dict[str, Rule] = {}
 
-_ops: dict[str, dict[str, Rule]] = {backend: {} for backend in _BUILT_IN}
-_decompositions: dict[str, Rule] = {}
+_ALSO_SCALAR = ("bitcast_convert_type", "convert_element_type", "select_n")
 # Tables are keyed by name, and a name may include an id, which must not be reused.
 _registered: list[core.Primitive] = []
 
 
-def register_op(backend: str, jax_primitive: core.Primitive, rule: Rule) -> None:
-    """Teach a code generator an elementwise primitive, as `rule(site, *operands, **params)`."""
-    _register(ops_of(backend), jax_primitive, rule, f"a rule on backend {backend!r}")
+def add_op(generator: str, primitive: core.Primitive, rule: Rule) -> None:
+    _add(OPS[generator], primitive, rule, f"a rule on backend {generator!r}")
 
 
-def register_decomposition(jax_primitive: core.Primitive, fun: Rule) -> None:
-    """Have code generators compute a primitive as `fun(*operands, **params)`, in plain JAX."""
-    _register(decompositions(), jax_primitive, fun, "a decomposition")
-
-
-def ops_of(backend: str) -> dict[str, Rule]:
-    backend = _SAME_GENERATOR.get(backend, backend)
-    if backend not in _BUILT_IN:
-        raise ValueError(
-            f"backend must be a code generator, one of {list(_BUILT_IN)}; got {backend!r}."
-        )
-    importlib.import_module(f"jaxstencil._lowering.{_BUILT_IN[backend]}")
-    return _ops[backend]
-
-
-def decompositions() -> dict[str, Rule]:
-    importlib.import_module("jaxstencil._lowering.scalar.decompositions")
-    return _decompositions
+def add_decomposition(primitive: core.Primitive, fun: Rule) -> None:
+    _add(DECOMPOSITIONS, primitive, fun, "a decomposition")
 
 
 def _is_unrolled(name: str) -> bool:
-    """Whether the operation is taken apart before any table is consulted."""
-    scalarize = importlib.import_module("jaxstencil._lowering.scalar.scalarize")
-    return name not in _ALSO_SCALAR and (name in scalarize.RULES or _movement.is_move(name))
+    """Whether the operation is taken apart before any other table is consulted."""
+    return name not in _ALSO_SCALAR and (name in UNROLLED or _movement.is_move(name))
 
 
-def _register(table: dict[str, Rule], primitive: core.Primitive, rule: Rule, what: str) -> None:
+def _add(table: dict[str, Rule], primitive: core.Primitive, rule: Rule, what: str) -> None:
     if not isinstance(primitive, core.Primitive):
         raise TypeError(f"jax_primitive must be a Primitive, such as lax.erf_p; got {primitive!r}.")
     if not callable(rule):

@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 from triton.language.extra.cuda import libdevice
 
-from jaxstencil._lowering.triton.launch import LANGUAGE_LOCK, Launch
+from jaxstencil._lowering.triton.function import LANGUAGE_LOCK, Launch
 
 _IS_BEFORE_0_4 = "out_type" not in inspect.signature(jax_triton.triton_call).parameters
 # Newer Tritons default to a PTX that CUDA 13.0 cannot read.

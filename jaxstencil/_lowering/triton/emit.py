@@ -109,7 +109,7 @@ class _Emitter:
 
     def _operation(self, node: Node, operands: Sequence[Value]) -> Value:
         site = Site(self.code, node.dtype, tuple(arg.dtype for arg in node.args))
-        result = tables.ops_of("triton")[node.op](site, *operands, **node.params)
+        result = tables.OPS["triton"][node.op](site, *operands, **node.params)
         if not isinstance(result, Value) or result.dtype != node.dtype:
             got = f"a value of type {result.dtype}" if isinstance(result, Value) else repr(result)
             raise TypeError(

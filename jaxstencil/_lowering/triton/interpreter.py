@@ -20,7 +20,7 @@ import triton.language as tl
 from jax import lax
 from triton.runtime import interpreter
 
-from jaxstencil._lowering.triton.launch import LANGUAGE_LOCK, Launch
+from jaxstencil._lowering.triton.function import LANGUAGE_LOCK, Launch
 
 _SPACING = 1 << 48
 # What a result holds until it is written: neither zero nor plausible, in any dtype.

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import importlib
 import math
 import os
 import pathlib
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxstencil._lowering.registry import INSTALL_TRITON, Unsupported
+from jaxstencil._lowering.registry import INSTALL_TRITON
+from jaxstencil._lowering.triton.function import Launch
 from jaxstencil._lowering.triton.memory import Memory
 from jaxstencil._lowering.triton.source import Code, Value, type_name
+from jaxstencil._unsupported import Unsupported
 
 # Below this size, sums of a few positions and extents fit in 32 bits.
 _LEAST_WIDE = 2**29
 _MOST_PROGRAMS = 2**31 - 1
-
-# Triton's interpreter patches `triton.language` while it runs, which would break a compilation.
-LANGUAGE_LOCK = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,27 +32,6 @@ class Block:
     index: Value
     operands: list[Memory]
     results: list[Memory]
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    """A generated function, and all that is needed to run it."""
-
-    name: str
-    body: str = dataclasses.field(repr=False)
-    operands: tuple[jax.ShapeDtypeStruct, ...]
-    results: tuple[jax.ShapeDtypeStruct, ...]
-    aliases: tuple[tuple[int, int], ...]
-    programs: int
-    warps: int
-    fuses_products: bool
-
-    def source(self, *, aliased_parameters: bool = False) -> str:
-        """The body reaches an aliased result through its operand, so needs no parameter for it."""
-        skipped = () if aliased_parameters else dict(self.aliases).values()
-        names = [f"operand{i}" for i in range(len(self.operands))]
-        names += [f"result{i}" for i in range(len(self.results)) if i not in skipped]
-        return f"def {self.name}({', '.join(names)}):\n{self.body}\n"
 
 
 def call(
@@ -77,7 +53,7 @@ def call(
     to the result that takes over its memory. Indices have 64 bits if an array's size needs them, or
     if `largest_index` does. With `fuses_products`, the compiler may skip rounding one before a sum.
     """
-    runner = _runner("interpreter" if interpret else "cuda")
+    runner = _runner(interpret)
     if programs > _MOST_PROGRAMS:
         raise Unsupported(f"it needs {programs} programs, and CUDA's limit is {_MOST_PROGRAMS}")
     for array in *operands, *results:
@@ -103,18 +79,22 @@ def call(
         fuses_products,
     )
     _dump(launch)
-    return list(runner.call(launch, operands))
+    return list(runner(launch, operands))
 
 
 def _types(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
     return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
 
 
-def _runner(name: str) -> Any:
+def _runner(interpret: bool) -> Callable[[Launch, Sequence[Any]], Sequence[Any]]:
     try:
-        return importlib.import_module(f"jaxstencil._lowering.triton.{name}")
+        if interpret:
+            from jaxstencil._lowering.triton.interpreter import call
+        else:
+            from jaxstencil._lowering.triton.cuda import call
     except ImportError as error:
         raise Unsupported(f"{error}. {INSTALL_TRITON}") from error
+    return call
 
 
 def _dump(launch: Launch) -> None:

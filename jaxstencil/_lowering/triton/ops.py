@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxstencil import _compat
-from jaxstencil._lowering.scalar.tables import register_op
+from jaxstencil._lowering.scalar.tables import add_op
 from jaxstencil._lowering.triton.emit import Site
 from jaxstencil._lowering.triton.source import Value
 
@@ -110,4 +110,4 @@ _RULES: dict[str, Callable[..., Value]] = {
 
 for _name, _rule in _RULES.items():
     if (_primitive := _compat.jax_primitive(_name)) is not None:
-        register_op("triton", _primitive, _rule)
+        add_op("triton", _primitive, _rule)

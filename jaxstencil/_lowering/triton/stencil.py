@@ -16,11 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._kernel.kernel import Kernel, Tap, Within
+from jaxstencil._kernel.kernel import Kernel, Point, Tap, Within
 from jaxstencil._kernel.kernel_view import on_kernel
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.scalar.program import Node, Program, labels
-from jaxstencil._lowering.scalar.stencil import Point, points_of, scalarize_kernel
+from jaxstencil._lowering.scalar.stencil import points_of, scalarize_kernel
 from jaxstencil._lowering.triton import launch
 from jaxstencil._lowering.triton.emit import check_size, emit
 from jaxstencil._lowering.triton.memory import Memory, all_of
@@ -37,6 +37,7 @@ from jaxstencil._lowering.triton.source import Value
 from jaxstencil._lowering.triton.tile import Tile, numbers_of, partial_sums
 from jaxstencil._lowering.triton.tiling import Tiling, schedule
 from jaxstencil._sizes import ceil_div
+from jaxstencil._unsupported import Unsupported
 
 # Loads and stores in one version of the body. Triton takes a second for 80, and a minute for 400.
 _MOST_UNROLLED = 64
@@ -50,7 +51,7 @@ def lower(*arrays: Any, kernel: Kernel, interpret: bool) -> list[Any]:
     border = _Body.of(scalar.scalarizer.program, scalar.results)
     check_size(border.nodes)
     if border.accesses > _MOST_ACCESSES:
-        raise registry.Unsupported(
+        raise Unsupported(
             f"it unrolls to {border.accesses} loads and stores, and the limit is {_MOST_ACCESSES}"
         )
     interior = _Body.of(scalar.scalarizer.program, scalar.interior_results)
@@ -63,7 +64,7 @@ def lower(*arrays: Any, kernel: Kernel, interpret: bool) -> list[Any]:
     largest = _largest_index(kernel)
     tables = border.tables() | (interior.tables() if has_interior else {})
     if largest >= 2**31 and tables and not jax.config.jax_enable_x64:
-        raise registry.Unsupported("a large window on an axis of 2**31 cells needs jax_enable_x64")
+        raise Unsupported("a large window on an axis of 2**31 cells needs jax_enable_x64")
 
     def emit_block(block: launch.Block) -> None:
         code, memories = block.code, dict(zip(tables, block.operands[len(arrays) :]))

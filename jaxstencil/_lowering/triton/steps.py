@@ -25,6 +25,7 @@ from jaxstencil._lowering.triton.emit import check_size
 from jaxstencil._lowering.triton.step_block import StepBlock
 from jaxstencil._lowering.triton.step_tiling import StepTiling
 from jaxstencil._lowering.xla import steps as one_by_one
+from jaxstencil._unsupported import Unsupported
 
 
 def lower(
@@ -37,7 +38,7 @@ def lower(
         tiling = StepTiling.of(plan.pipeline)
         run = functools.partial(_run_passes, tiling, interpret)
         results = run_fused(roles, plan.feeds, plan.read, run, count, arrays, loop)
-    except registry.Unsupported as declined:
+    except Unsupported as declined:
         registry.note(f"no, since {declined}")
         return one_by_one.lower(count, *arrays, jaxpr=jaxpr, loop=loop)
     registry.note(tiling)

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxstencil import _compat
 from jaxstencil._kernel.control import structure
 from jaxstencil._kernel.control.flow import Flow
-from jaxstencil._lowering import registry
+from jaxstencil._lowering import built_in
 from jaxstencil._primitives.masked import derivatives, splitting
 from jaxstencil._primitives.masked.batching import batch, batch_tangent
 from jaxstencil._primitives.masked.binding import (
@@ -50,13 +50,13 @@ def _register(primitive: core.Primitive) -> None:
     partial_eval.custom_partial_eval_rules[primitive] = splitting.split_traced
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = splitting.split_equation
     _compat.register_dce(primitive, splitting.drop_unread)
-    registry.register_xla(primitive, "xla.masked_while")
-    registry.register_llvm(primitive, "llvm.masked_while")
+    built_in.register_xla(primitive, "masked_while")
+    built_in.register_llvm(primitive, "masked_while")
 
 
 _register(masked_while_p)
 _register(masked_switch_p)
-registry.register_triton(masked_while_p, "triton.masked_while")
+built_in.register_triton(masked_while_p, "masked_while")
 
 masked_tangent_p.def_impl(derivatives.tangents)
 masked_tangent_p.def_effectful_abstract_eval(derivatives.tangent_abstract_eval)

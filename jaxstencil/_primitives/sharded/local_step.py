@@ -19,11 +19,9 @@ from jaxstencil._kernel.kernel import Kernel
 from jaxstencil._kernel.kernel_view import kernel_of
 from jaxstencil._kernel.placement import backend_name
 from jaxstencil._lowering.pipeline import points
-from jaxstencil._lowering.pipeline.roles import UNCHANGED, Role, Roles
-from jaxstencil._lowering.pipeline.surround import Feed
-from jaxstencil._lowering.registry import Unsupported
+from jaxstencil._lowering.pipeline.roles import UNCHANGED, Feed, Role, Roles
 from jaxstencil._primitives.sharded.seams import Axes
-from jaxstencil._primitives.stencil import apply_kernel
+from jaxstencil._unsupported import Unsupported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +46,8 @@ Rule = Callable[[_Scope], Any]
 class LocalStep:
     """`read[i]` is taken from the grid at each step, and follows its axes `read_axes[i]`."""
 
-    def __init__(self, roles: Roles):
+    def __init__(self, roles: Roles, apply_kernel: Callable[..., list[Any]]):
+        self._apply_kernel = apply_kernel
         self._roles, self._every_axis = roles, tuple(range(len(roles.shape)))
         self.inputs: dict[Input, None] = {}
         pairs = [pair for pair in zip(roles.carry, roles.following) if roles[pair[0]] == Role.GRID]
@@ -120,7 +119,7 @@ class LocalStep:
         def rule(scope: _Scope) -> Any:
             if step not in scope.known:
                 local = blocks.on_block(kernel, [x(scope) for x in operands], scope.block)
-                scope.known[step] = apply_kernel(*local, backend=backend)
+                scope.known[step] = self._apply_kernel(*local, backend=backend)
             return scope.known[step][result]
 
         return rule

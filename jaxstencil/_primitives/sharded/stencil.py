@@ -20,9 +20,10 @@ from jaxstencil._kernel.placement import (
     may_be_split,
     without_types,
 )
-from jaxstencil._lowering.registry import Occasion, Unsupported
+from jaxstencil._lowering.registry import Occasion
 from jaxstencil._lowering.xla.stencil import is_sliced
 from jaxstencil._primitives.sharded.seams import Cut, Seams
+from jaxstencil._unsupported import Unsupported
 
 # Their code is a custom call, which XLA cannot split.
 _OPAQUE = ("llvm", "triton", "triton_interpreter")

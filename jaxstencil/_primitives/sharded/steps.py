@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,12 +24,12 @@ from jaxstencil._lowering import registry
 from jaxstencil._lowering.chunks import in_chunks
 from jaxstencil._lowering.pipeline.roles import Role, Roles
 from jaxstencil._lowering.pipeline.surround import run_fused
-from jaxstencil._lowering.registry import Occasion, Unsupported
+from jaxstencil._lowering.registry import Occasion
 from jaxstencil._primitives.sharded.local_step import LocalStep
 from jaxstencil._primitives.sharded.seams import Cut, Seams
 from jaxstencil._primitives.sharded.stencil import check_cut
-from jaxstencil._primitives.steps.primitive import run_steps, steps_p
 from jaxstencil._sizes import ceil_div
+from jaxstencil._unsupported import Unsupported
 
 _MOST_STEPS = 24
 # Strips add six times the halo to a shard's work, but this many steps are always worth an exchange.
@@ -37,24 +37,40 @@ _SHARD_PER_HALO = 32
 _FEWEST_STEPS = 4
 
 
+@dataclasses.dataclass(frozen=True)
+class Binders:
+    """How a device's own stencils and loops are bound, which a layer above this one knows."""
+
+    apply_kernel: Callable[..., list[Any]]
+    run_steps: Callable[..., Any]
+
+
 def spread(
-    occasion: Occasion, count: Any, *arrays: Any, jaxpr: core.ClosedJaxpr, loop: Loop, backend: str
+    bind: Binders,
+    occasion: Occasion,
+    count: Any,
+    *arrays: Any,
+    jaxpr: core.ClosedJaxpr,
+    loop: Loop,
+    backend: str,
 ) -> list[Any]:
     if occasion.has_many_devices:
         try:
-            return lower(count, *arrays, jaxpr=jaxpr, loop=loop)
+            return lower(bind, count, *arrays, jaxpr=jaxpr, loop=loop)
         except Unsupported:
             pass
     with _compat.ignoring_varying_axes():
         return occasion.run_whole(count, *arrays)
 
 
-def lower(count: Any, *arrays: Any, jaxpr: core.ClosedJaxpr, loop: Loop) -> list[Any]:
+def lower(
+    bind: Binders, count: Any, *arrays: Any, jaxpr: core.ClosedJaxpr, loop: Loop
+) -> list[Any]:
     roles = Roles(jaxpr, loop)
     placement = _placement(roles)
-    step = LocalStep(roles)
+    step = LocalStep(roles, bind.apply_kernel)
     seams, depth = _seams(roles, placement, loop.length)
-    run = functools.partial(_run_grid, step, seams, depth)
+    run = functools.partial(_run_grid, bind, step, seams, depth)
     feeds = [each.feed for each in step.inputs]
     results = run_fused(roles, feeds, step.read, run, count, arrays, loop)
     registry.note(f"{depth} step{'s' * (depth > 1)} per exchange of halos")
@@ -133,6 +149,7 @@ class _Spread:
 
 
 def _run_grid(
+    bind: Binders,
     step: LocalStep,
     seams: Seams,
     depth: int,
@@ -157,7 +174,7 @@ def _run_grid(
         def on_block(block: blocks.Block, arrays: Sequence[Any]) -> list[Any]:
             count, fields, operands = arrays[0], list(arrays[1:][:size]), arrays[1 + size :]
             one_step = lambda fields, rows: step(block, fields, with_rows(operands, rows))
-            return jax.tree.leaves(run_steps(one_step, count, fields, tables(operands), loop))
+            return jax.tree.leaves(bind.run_steps(one_step, count, fields, tables(operands), loop))
 
         return seams.run(on_block, arrays, ins, outs)
 
@@ -178,6 +195,3 @@ def _run_grid(
     else:
         results = run(count, *fields, *operands)
     return list(results.values())[:size], list(results.values())[size:]
-
-
-registry.spread_with(steps_p, spread)

@@ -17,7 +17,9 @@ from jaxstencil._graph import as_graph
 from jaxstencil._kernel.kernel_view import kernel_of
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._kernel.placement import backend_name, is_sharded
-from jaxstencil._lowering import registry
+from jaxstencil._lowering import built_in, registry
+from jaxstencil._primitives.sharded import steps as sharded
+from jaxstencil._primitives.stencil import apply_kernel
 
 steps_p = registry.define_primitive("steps")
 
@@ -148,6 +150,9 @@ def _abstract_eval(*_: Any, jaxpr: core.ClosedJaxpr, loop: Loop, backend: str) -
 
 keep_whole(steps_p)
 steps_p.def_effectful_abstract_eval(_abstract_eval)
-registry.register_xla(steps_p, "xla.steps")
-registry.register_llvm(steps_p, "llvm.steps")
-registry.register_triton(steps_p, "triton.steps")
+built_in.register_xla(steps_p, "steps")
+built_in.register_llvm(steps_p, "steps")
+built_in.register_triton(steps_p, "steps")
+
+BINDERS = sharded.Binders(apply_kernel, run_steps)
+registry.spread_with(steps_p, functools.partial(sharded.spread, BINDERS))
