@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxstencil import _compat, _meshes
+from jaxstencil._base import compat, meshes
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -24,7 +24,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        return _compat.operation_name(self.eqn.primitive)
+        return compat.operation_name(self.eqn.primitive)
 
     @property
     def avals(self) -> list[Any]:
@@ -60,12 +60,12 @@ def trace(fun: Callable[[Request], Sequence[Any]]) -> list[Value]:
     """Trace `fun(request)`, where `request(label, aval)` gives the input with that label."""
 
     def traced() -> Sequence[Any]:
-        outermost, inputs = _compat.current_trace(), {}
+        outermost, inputs = compat.current_trace(), {}
 
         def request(label: Any, aval: Any) -> Any:
             if label not in inputs:
                 # Requests made inside a branch or a loop still belong to the whole graph.
-                with _compat.in_trace(outermost):
+                with compat.in_trace(outermost):
                     inputs[label] = _input_p.bind(
                         label=label,
                         shape=tuple(aval.shape),
@@ -76,7 +76,7 @@ def trace(fun: Callable[[Request], Sequence[Any]]) -> list[Value]:
 
         return list(fun(request))
 
-    with jax.disable_jit(False), _meshes.off_mesh():
+    with jax.disable_jit(False), meshes.off_mesh():
         return from_jaxpr(jax.make_jaxpr(traced)(), [])
 
 
@@ -90,7 +90,7 @@ def from_jaxpr(jaxpr: core.ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
 
     for eqn in jaxpr.jaxpr.eqns:
         arguments = tuple(map(value_of, eqn.invars))
-        if (callee := _compat.called_jaxpr(eqn)) is not None:
+        if (callee := compat.called_jaxpr(eqn)) is not None:
             results = from_jaxpr(callee, arguments)
         elif eqn.primitive is _input_p:
             results = [Value(eqn.outvars[0].aval, label=eqn.params["label"])]
@@ -143,7 +143,7 @@ def bind_step(step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
         eqn = eqn.replace(params={**eqn.params, "sharding": None})
     if not (mesh := jax.sharding.get_abstract_mesh()).empty:
         eqn = eqn.replace(params={name: _on_mesh(x, mesh) for name, x in eqn.params.items()})
-    return _compat.bind(eqn, arguments)
+    return compat.bind(eqn, arguments)
 
 
 def _on_mesh(param: Any, mesh: Any) -> Any:
@@ -166,9 +166,9 @@ def _on_mesh(param: Any, mesh: Any) -> Any:
 
 def bind_on_own_mesh(step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
     """For operations on whole arrays, some of which may treat explicit mesh axes as automatic."""
-    arguments = [_meshes.on_mesh_of(x, value.aval) for x, value in zip(arguments, step.inputs)]
-    with _meshes.mesh_of(step.eqn):
-        return _compat.bind(step.eqn, arguments)
+    arguments = [meshes.on_mesh_of(x, value.aval) for x, value in zip(arguments, step.inputs)]
+    with meshes.mesh_of(step.eqn):
+        return compat.bind(step.eqn, arguments)
 
 
 def evaluate(

@@ -1,5 +1,6 @@
 """Add a back end, or teach the code generators an operation, from outside the package."""
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._conformance.check import check_backend
 from jaxstencil._kernel.kernel_view import KernelView as Kernel
 from jaxstencil._lowering.operations import register_decomposition, register_op
@@ -9,7 +10,6 @@ from jaxstencil._primitives.masked import masked_while_p
 from jaxstencil._primitives.ring_insert import ring_insert_p
 from jaxstencil._primitives.scan_along_axis import scan_along_axis_p
 from jaxstencil._primitives.stencil import stencil_p
-from jaxstencil._unsupported import Unsupported
 
 __all__ = [
     "Kernel",

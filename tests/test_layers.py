@@ -107,7 +107,9 @@ def test_code_generators_are_reached_only_through_the_registry():
 
 
 def test_only_compat_uses_private_parts_of_jax():
-    assert [module for module in SOURCES if private_uses(SOURCES[module])] == ["jaxstencil._compat"]
+    assert [module for module in SOURCES if private_uses(SOURCES[module])] == [
+        "jaxstencil._base.compat"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._conformance import as_strided, masked_while, ring_insert, scan_along_axis, stencil
 from jaxstencil._conformance.case import Case
 from jaxstencil._lowering import registry
-from jaxstencil._unsupported import Unsupported
 
 
 def all_cases() -> dict[str, Case]:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from jaxstencil import _compat, _graph
+from jaxstencil import _graph
+from jaxstencil._base import compat
 
 T = TypeVar("T")
 Jaxpr = core.ClosedJaxpr
@@ -38,7 +39,7 @@ def trace(fun: Callable[..., Iterable[Any]], *groups: Sequence[Any]) -> Jaxpr:
     def flat(*values: Any) -> list[Any]:
         return list(fun(*split(values, *map(len, groups[:-1]))))
 
-    traced = _compat.make_jaxpr(flat, *(aval for group in groups for aval in group))
+    traced = compat.make_jaxpr(flat, *(aval for group in groups for aval in group))
     return pruned(traced, [True] * len(traced.out_avals), [True] * len(traced.in_avals))[0]
 
 
@@ -126,7 +127,7 @@ def with_calls_inlined(jaxpr: Jaxpr, wanted: Callable[[core.JaxprEqn], bool]) ->
 def inner_jaxprs(value: Any) -> Iterator[Jaxpr]:
     """The jaxprs in an equation's parameters, or in one of them."""
     if isinstance(value, (core.Jaxpr, Jaxpr)):
-        yield _compat.closed(value)
+        yield compat.closed(value)
     elif isinstance(value, (tuple, list, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from inner_jaxprs(item)
@@ -158,11 +159,11 @@ def map_params(eqn: core.JaxprEqn, transform: Callable[[Jaxpr], Jaxpr]) -> dict[
         return value
 
     changes = {name: new for name, old in eqn.params.items() if (new := mapped(old)) is not old}
-    return changes | _compat.map_rule_jaxprs(eqn, transform)
+    return changes | compat.map_rule_jaxprs(eqn, transform)
 
 
 def side_effects(effects: Iterable[Any]) -> frozenset[Any]:
-    return frozenset(effect for effect in effects if _compat.axis_of_effect(effect) is None)
+    return frozenset(effect for effect in effects if compat.axis_of_effect(effect) is None)
 
 
 @per_jaxpr

@@ -20,8 +20,8 @@ import jax
 import numpy as np
 
 from jaxstencil import _graph
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._graph import Value
-from jaxstencil._sizes import ceil_div
 
 
 class Span(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxstencil import _meshes
+from jaxstencil._base import meshes
 from jaxstencil._kernel.kernel import Kernel
 
 
@@ -89,9 +89,9 @@ def without_types(
 ) -> dict[int, Any]:
     """`fun(*arrays)` with explicit axes made automatic. Result `i` is split as `shardings[i]`."""
     with jax.sharding.use_abstract_mesh(Placement(mesh, ()).automatic().mesh):
-        results = fun(*jax.tree.map(_meshes.on_current_mesh, arrays))
+        results = fun(*jax.tree.map(meshes.on_current_mesh, arrays))
     with jax.sharding.use_abstract_mesh(mesh):
-        return {i: _meshes.on_current_mesh(x, shardings[i].spec) for i, x in results.items()}
+        return {i: meshes.on_current_mesh(x, shardings[i].spec) for i, x in results.items()}
 
 
 def _each(entry: Any) -> tuple[str, ...]:

@@ -11,9 +11,9 @@ import jax.experimental
 import jax.numpy as jnp
 from jax import lax
 
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._kernel.control.varying import as_local
 from jaxstencil._kernel.loop import Loop
-from jaxstencil._sizes import ceil_div
 
 # `run(count, carry, xs, loop)` gives the last carry and the ys.
 Run = Callable[[Any, Sequence[Any], Sequence[Any], Loop], tuple[list[Any], list[Any]]]

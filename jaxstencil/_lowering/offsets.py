@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.layout import Layout
-from jaxstencil._unsupported import Unsupported
 
 
 def index_dtype(length: int) -> np.dtype:

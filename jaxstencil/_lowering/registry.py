@@ -13,9 +13,9 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxstencil import _compat, _meshes
+from jaxstencil._base import compat, meshes
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.placement import backend_name
-from jaxstencil._unsupported import Unsupported
 
 Rule = Callable[..., Any]
 
@@ -100,7 +100,7 @@ def define_primitive(name: str, *, multiple_results: bool = True) -> core.Primit
 
     @functools.lru_cache(maxsize=64)
     def compiled(**params: Any) -> Callable[..., Any]:
-        return _compat.jit_of_primitive(primitive, params)
+        return compat.jit_of_primitive(primitive, params)
 
     def run_eagerly(*arrays: Any, **params: Any) -> Any:
         with jax.disable_jit(False):
@@ -202,12 +202,12 @@ def default_platform() -> str:
 def _lower(
     primitive: core.Primitive, platform: str, ctx: Any, *operands: Any, backend: Any, **params: Any
 ) -> Any:
-    is_partitioned = _compat.is_partitioned_by_xla(ctx)
+    is_partitioned = compat.is_partitioned_by_xla(ctx)
     # An exported program outlives the code that this process generates, and XLA gathers the
     # operands of a custom call onto every device.
     name = backend_name(backend)
-    name = "xla" if name == "auto" and (_compat.is_exporting(ctx) or is_partitioned) else name
-    if name == "llvm" and _compat.is_exporting(ctx):
+    name = "xla" if name == "auto" and (compat.is_exporting(ctx) or is_partitioned) else name
+    if name == "llvm" and compat.is_exporting(ctx):
         raise Unsupported(
             f"backend='llvm' cannot export this {primitive.name}, since its code lives in this "
             "process. Use backend='auto' or backend='xla'."
@@ -231,7 +231,7 @@ def _lower(
         return _spreaders[primitive](occasion, *arrays, backend=backend, **params)
 
     # Rules see one device's arrays, so they need not track which values vary between devices.
-    local = ctx.replace(avals_in=[_meshes.unvarying(aval) for aval in ctx.avals_in])
+    local = ctx.replace(avals_in=[meshes.unvarying(aval) for aval in ctx.avals_in])
     results = mlir.lower_fun(spread, multiple_results=True)(local, *operands)
     if local.tokens_out is not None and ctx.tokens_out is None:
         ctx.set_tokens_out(local.tokens_out)

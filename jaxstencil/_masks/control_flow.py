@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _meshes
 from jaxstencil._arguments.checks import check_function
+from jaxstencil._base import meshes
 from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control import derive
 from jaxstencil._kernel.control.flow import MOST_TRIPS, While
@@ -101,8 +101,8 @@ def masked_while(
     mask, max_steps = _checked_mask(mask), _checked_steps(max_steps)
 
     def traced(mask: Any) -> T:
-        varying = _meshes.varying_axes(jax.typeof(mask))
-        state = jax.tree.map(lambda x: _meshes.vary(x, varying), init_val) if varying else init_val
+        varying = meshes.varying_axes(jax.typeof(mask))
+        state = jax.tree.map(lambda x: meshes.vary(x, varying), init_val) if varying else init_val
         return lax.while_loop(cond_fun, body_fun, state)
 
     configure = lambda jaxpr: _configured(rewrite(jaxpr), max_steps, backend)

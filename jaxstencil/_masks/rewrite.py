@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxstencil import _compat, _movement
+from jaxstencil import _movement
+from jaxstencil._base import compat
 from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control import graphs
 from jaxstencil._kernel.control.flow import MASKED, Flow, Switch, While
@@ -37,19 +38,19 @@ def rewrite(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def _rewritten(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-    name = _compat.operation_name(eqn.primitive)
+    name = compat.operation_name(eqn.primitive)
     if kernels := graphs.map_params(eqn.params, _rewritten):
         return [eqn.replace(params=eqn.params | kernels)]
     if name not in _TRANSPARENT:
         if name not in MASKED and _hides_control_flow(eqn):
-            _warn(f"inside {_compat.display_name(eqn)}", "Apply masked to the function inside it")
+            _warn(f"inside {compat.display_name(eqn)}", "Apply masked to the function inside it")
         return [eqn]
-    changes = jaxprs.map_params(eqn, rewrite) | _compat.wrap_backward_rule(eqn, _masked_rule)
+    changes = jaxprs.map_params(eqn, rewrite) | compat.wrap_backward_rule(eqn, _masked_rule)
     if changes:
         eqn = eqn.replace(params=eqn.params | changes)
     if name not in ("cond", "while") or eqn.params.get("branches_platforms") is not None:
         return [eqn]
-    if any(map(_compat.is_stateful, eqn.effects)):
+    if any(map(compat.is_stateful, eqn.effects)):
         _warn(f"of a {name} that uses a Ref or checkify.check", "Pass that state as values")
         return [eqn]
     if name == "cond":
@@ -154,7 +155,7 @@ def _is_array(x: Any) -> bool:
 def _hides_control_flow(eqn: core.JaxprEqn) -> bool:
     return any(
         inner.primitive.name in ("cond", "while") or _hides_control_flow(inner)
-        for jaxpr in jaxprs.inner_jaxprs(_compat.all_params(eqn))
+        for jaxpr in jaxprs.inner_jaxprs(compat.all_params(eqn))
         for inner in jaxpr.jaxpr.eqns
     )
 

@@ -23,7 +23,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching
 
-from jaxstencil import _meshes
+from jaxstencil._base import meshes
 from jaxstencil._kernel.layout import Layout
 from jaxstencil._lowering import built_in, registry
 from jaxstencil._primitives import batch_axes
@@ -36,7 +36,7 @@ strided_add_p = registry.define_primitive("strided_add", multiple_results=False)
 
 def read(x: Any, *offset: Any, layout: Layout, batch_rank: int, backend: str) -> Any:
     """Bind `as_strided_p`, so that no back end ever sees an empty view."""
-    operands = _meshes.vary_together([x, *offset])
+    operands = meshes.vary_together([x, *offset])
     shape = batch_axes.batch_shape(operands, batch_rank) + layout.shape
     if 0 in shape:
         return jnp.zeros(shape, x.dtype)
@@ -49,7 +49,7 @@ def read(x: Any, *offset: Any, layout: Layout, batch_rank: int, backend: str) ->
 def write(
     primitive: core.Primitive, *arrays: Any, layout: Layout, batch_rank: int, backend: str
 ) -> Any:
-    operands = _meshes.vary_together(arrays)
+    operands = meshes.vary_together(arrays)
     if 0 in batch_axes.batch_shape(operands, batch_rank) + layout.shape:
         return arrays[0]
     # A user's back end registers only the read, and still gets derivatives.

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import batching
 
-from jaxstencil import _meshes
+from jaxstencil._base import meshes
 
 
 def batch_shape(operands: Sequence[Any], rank: int) -> tuple[int, ...]:
@@ -24,7 +24,7 @@ def batched_aval(
     operands: Sequence[Any], batch: Sequence[int], rest: Sequence[int], dtype: Any
 ) -> Any:
     """A result whose batch axes are sharded as those of the operands are."""
-    aval = _meshes.result_aval(operands, (*batch, *rest), dtype)
+    aval = meshes.result_aval(operands, (*batch, *rest), dtype)
     spec, mesh = [None] * aval.ndim, aval.sharding.mesh
     for operand in operands:
         for axis, (size, names) in enumerate(zip(batch, operand.sharding.spec)):

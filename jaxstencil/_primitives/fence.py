@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxstencil import _compat, _meshes
+from jaxstencil._base import compat, meshes
 
 _fence_p = core.Primitive("ring_fence")
 _fence_p.multiple_results = True
@@ -64,8 +64,8 @@ def _branch(position: Any, *values: Any) -> Any:
 def _lower(ctx: Any, *operands: Any, needed: bool, on_cpu: bool = False) -> Any:
     if not needed or ctx.avals_in[0].size == 0:
         return operands
-    rule = _branch if on_cpu and not _compat.is_partitioned_by_xla(ctx) else _barrier
-    local = ctx.replace(avals_in=[_meshes.unvarying(aval) for aval in ctx.avals_in])
+    rule = _branch if on_cpu and not compat.is_partitioned_by_xla(ctx) else _barrier
+    local = ctx.replace(avals_in=[meshes.unvarying(aval) for aval in ctx.avals_in])
     return mlir.lower_fun(rule, multiple_results=True)(local, *operands)
 
 
@@ -77,7 +77,7 @@ batching.primitive_batchers[_fence_p] = lambda arrays, dims, **params: (
 )
 ad.primitive_jvps[_fence_p] = _jvp
 ad.primitive_transposes[_fence_p] = _transpose
-_compat.register_dce(_fence_p, _prune)
+compat.register_dce(_fence_p, _prune)
 mlir.register_lowering(_fence_p, _lower)
 mlir.register_lowering(
     _fence_p, lambda *args, **params: _lower(*args, **params, on_cpu=True), platform="cpu"

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jaxstencil import _meshes
+from jaxstencil._base import meshes
 from jaxstencil._lowering import built_in, registry
 from jaxstencil._primitives.batch_axes import in_front
 from jaxstencil._primitives.fence import fence
@@ -29,7 +29,7 @@ def write_rows(storage: Any, rows: Any, slots: Any, *, masked: bool, backend: st
     """Bind the primitive, so that no back end ever sees an empty array."""
     if rows.size == 0:
         return storage
-    operands = _meshes.vary_together([storage, rows, slots])
+    operands = meshes.vary_together([storage, rows, slots])
     return ring_insert_p.bind(*operands, masked=masked, backend=backend)
 
 

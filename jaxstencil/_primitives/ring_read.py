@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jaxstencil import _meshes
+from jaxstencil._base import meshes
 from jaxstencil._lowering import built_in, registry
 
 SKIP = -1
@@ -35,7 +35,7 @@ def read_rows(storage: Any, slots: Any, *, masked: bool) -> Any:
         or jax.typeof(storage).sharding.mesh.explicit_axes
     ):
         return gather(storage, slots, masked=masked)
-    operands = _meshes.vary_together([storage, slots])
+    operands = meshes.vary_together([storage, slots])
     return _ring_read_p.bind(*operands, masked=masked, backend="auto")
 
 
@@ -49,7 +49,7 @@ def gather(storage: Any, slots: Any, *, masked: bool) -> Any:
 
 
 def _abstract_eval(storage: Any, slots: Any, *, masked: bool, backend: str) -> Any:
-    return _meshes.result_aval([storage], (*slots.shape, *storage.shape[1:]), storage.dtype)
+    return meshes.result_aval([storage], (*slots.shape, *storage.shape[1:]), storage.dtype)
 
 
 def _batch(arrays: Sequence[Any], dims: Sequence[Any], *, masked: bool, backend: str) -> Any:

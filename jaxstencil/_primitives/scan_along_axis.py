@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jaxstencil import _compat, _meshes
+from jaxstencil._base import compat, meshes
 from jaxstencil._kernel import recurrence_derivatives
 from jaxstencil._kernel.recurrence import (
     Recurrence,
@@ -35,14 +35,14 @@ def apply_recurrence(recurrence: Recurrence, arrays: Sequence[Any], *, backend: 
             *(spread(x, layout, domain, domain.lane_axes) for x, layout in initial),
             *(jnp.zeros(y.shape, y.dtype) for y in recurrence.results[count:]),
         ]
-    arrays = _meshes.vary_together(arrays)
+    arrays = meshes.vary_together(arrays)
     return scan_along_axis_p.bind(*arrays, recurrence=recurrence, backend=backend)
 
 
 def _abstract_eval(*avals: Any, recurrence: Recurrence, backend: str) -> list[Any]:
     sharding = lane_sharding(recurrence, avals)
     return [
-        _meshes.result_aval(avals, result.shape, result.dtype).update(sharding=sharding(layout))
+        meshes.result_aval(avals, result.shape, result.dtype).update(sharding=sharding(layout))
         for result, layout in zip(recurrence.results, recurrence.result_layouts)
     ]
 
@@ -120,7 +120,7 @@ scan_along_axis_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[scan_along_axis_p] = _batch
 ad.primitive_jvps[scan_along_axis_p] = _jvp
 ad.primitive_transposes[scan_along_axis_p] = _transpose
-_compat.register_dce(scan_along_axis_p, _drop_unused)
+compat.register_dce(scan_along_axis_p, _drop_unused)
 built_in.register_xla(scan_along_axis_p, "scan_along_axis")
 built_in.register_llvm(scan_along_axis_p, "scan_along_axis")
 built_in.register_triton(scan_along_axis_p, "scan_along_axis")

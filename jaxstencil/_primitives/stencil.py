@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
-from jaxstencil import _meshes
+from jaxstencil._base import meshes
 from jaxstencil._kernel import adjoint, derive
 from jaxstencil._kernel.kernel import Kernel
 from jaxstencil._kernel.kernel_view import KernelView, on_kernel
@@ -27,13 +27,13 @@ def apply_kernel(kernel: Kernel, arrays: Sequence[Any], *, backend: str | Placed
     """Bind the primitive, so that no back end ever sees an empty domain."""
     if 0 in kernel.shape or not kernel.body:
         return [jnp.zeros(result.shape, result.dtype) for result in kernel.results]
-    operands = _meshes.vary_together(arrays)
+    operands = meshes.vary_together(arrays)
     return stencil_p.bind(*operands, kernel=KernelView(kernel), backend=backend)
 
 
 @on_kernel
 def _abstract_eval(*avals: Any, kernel: Kernel, backend: str | Placed) -> list[Any]:
-    results = [_meshes.result_aval(avals, x.shape, x.dtype) for x in kernel.results]
+    results = [meshes.result_aval(avals, x.shape, x.dtype) for x in kernel.results]
     if (placement := Placement.of_types(kernel, avals)) is None:
         return results
     return [sharded.typed(x, kept, kernel, placement) for x, kept in zip(results, kernel.kept)]

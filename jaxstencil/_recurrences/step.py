@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil import _compat, _graph
+from jaxstencil import _graph
+from jaxstencil._base import compat
 from jaxstencil._graph import Value
 from jaxstencil._recurrences import lanes
 
@@ -72,8 +73,8 @@ def _settle(f: Callable[..., Any], tree: Any, states: list[Any], inputs: Any) ->
         return list(map(_promoted, updates, states)), y
 
     while True:
-        with _compat.ignoring_varying_axes():
-            jaxpr, (_, y) = _compat.make_jaxpr(step, states, inputs, return_shape=True)
+        with compat.ignoring_varying_axes():
+            jaxpr, (_, y) = compat.make_jaxpr(step, states, inputs, return_shape=True)
         promoted = [
             jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type and old.weak_type)
             for aval, old in zip(jaxpr.out_avals, states)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._rings import context, counting, insert, sampling, stored
 from jaxstencil._rings.items import Layout, as_array, whole_number
 from jaxstencil._rings.ring import Ring, assemble, checked_index
@@ -200,7 +200,7 @@ def _unchecked() -> Iterator[None]:
 
 
 def _check_not_traced() -> None:
-    if not _compat.is_top_level():
+    if not compat.is_top_level():
         raise TypeError(
             "A RingBuffer cannot be read under a transformation, where jit would freeze its "
             "contents. Read it outside and pass in the result, or pass in buffer.snapshot()."

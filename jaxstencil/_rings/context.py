@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jax
 
-from jaxstencil._compat import disable_jit, is_under_transformation
+from jaxstencil._base.compat import disable_jit, is_under_transformation
 
 
 def is_eager() -> bool:

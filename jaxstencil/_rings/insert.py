@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._arguments.arrays import is_key
-from jaxstencil._compat import ConcreteArray, is_of_current_trace
+from jaxstencil._base.compat import ConcreteArray, is_of_current_trace
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.ring_insert import ring_insert_p, write_rows
 from jaxstencil._rings import context, counting, items

@@ -13,7 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstencil import _compat, _graph, _meshes
+from jaxstencil import _graph
+from jaxstencil._base import compat, meshes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Predicate:
         for operation in self.operations:
             primitive = operation.primitive
             results = primitive.bind(
-                *_meshes.vary_together([values[number] for number in operation.arguments]),
+                *meshes.vary_together([values[number] for number in operation.arguments]),
                 **primitive.get_bind_params(dict(operation.params)),
             )
             values.append(results[operation.result] if primitive.multiple_results else results)
@@ -50,8 +51,8 @@ def trace(ends: Callable[[Any], Any], example: Any) -> Predicate:
         raise TypeError(
             f"ends must be a function of one item, such as lambda item: item['done']; got {ends!r}."
         )
-    with _compat.ignoring_varying_axes():
-        jaxpr = _compat.make_jaxpr(ends, example)
+    with compat.ignoring_varying_axes():
+        jaxpr = compat.make_jaxpr(ends, example)
     if [(aval.shape, aval.dtype) for aval in jaxpr.out_avals] != [((), bool)]:
         got = ", ".join(aval.str_short() for aval in jaxpr.out_avals) or "nothing"
         raise TypeError(

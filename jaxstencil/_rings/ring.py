@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._primitives.fence import fence
 from jaxstencil._rings import context, counting, items, predicate, sampling, sequences, stored
 from jaxstencil._rings.sampling import Sample
@@ -169,7 +169,7 @@ class Ring:
 
         The count is swapped for an equal value. One from another trace would leak, so it is left.
         """
-        if not _compat.is_of_current_trace(self._count):
+        if not compat.is_of_current_trace(self._count):
             return result
         leaves, tree = jax.tree.flatten(result)
         self._count, leaves = fence(self._count, leaves)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil import _meshes
+from jaxstencil._base import meshes
 from jaxstencil._primitives import ring_read
 from jaxstencil._rings import counting, draws
 from jaxstencil._rings.sampling import Sample, capacity_of, gather
@@ -85,7 +85,7 @@ def _starts_within_episodes(
     zero = choices * 0
     zeros = [jnp.broadcast_to(zero, n), zero, zero]
     others = jax.tree.leaves((storage, count, key, ends))
-    initial = tuple(_meshes.vary_together([*zeros, *others])[:3])
+    initial = tuple(meshes.vary_together([*zeros, *others])[:3])
     starts, found, _ = lax.while_loop(lambda s: (s[1] < n) & (s[2] < rounds), guess, initial)
     picks, seen, _ = lax.while_loop(lambda s: (found < n) & (s[2] < choices), sweep, initial)
     return jnp.where(_range(n) < found, starts, picks), (found > 0) | (seen > 0)

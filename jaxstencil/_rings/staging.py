@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxstencil._arguments.arrays import aligned_empty, is_key
-from jaxstencil._compat import ConcreteArray
+from jaxstencil._base.compat import ConcreteArray
 from jaxstencil._rings import items
 
 # Every batch is sent at full length, so that one compiled insert serves all. These bounds keep a

@@ -11,12 +11,12 @@ from jax import lax
 from jax.extend import core
 
 from jaxstencil._arguments.checks import check_function
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.sharded import steps as sharded
 from jaxstencil._primitives.steps.primitive import BINDERS, row_of, run_jaxpr, steps_p, trace_step
 from jaxstencil._stepping import checks
-from jaxstencil._unsupported import Unsupported
 
 
 def iterate(

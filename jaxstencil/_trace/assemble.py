@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil import _compat, _graph
+from jaxstencil import _graph
 from jaxstencil._arguments.arrays import holds_keys, kind_of
+from jaxstencil._base import compat
 from jaxstencil._graph import Value
 from jaxstencil._kernel.extension import source_index
 from jaxstencil._kernel.guard import evaluate_guarded
@@ -82,7 +83,7 @@ class _Assembler:
             for window in range(len(captured.fields))
         ]
         self._added: dict[Any, int] = {}
-        self._callers_trace = _compat.current_trace()
+        self._callers_trace = compat.current_trace()
 
     def everywhere(self, read: Reader) -> list[Any]:
         """The body, for a cell that is computed."""
@@ -188,7 +189,7 @@ class _Assembler:
         if dtype == np.bool_:
             raise TypeError(f"boundary={rule} does arithmetic, which bool cannot. {_CONVERT}.")
         if isinstance(given, list | tuple):
-            with _compat.in_trace(self._callers_trace):
+            with compat.in_trace(self._callers_trace):
                 given = jnp.asarray(given) if _holds_tracers(given) else np.asarray(given)
         _check_fits(given, dtype, name, _CONVERT)
         others = [a for a in range(self.rank) if a != axis]
@@ -210,7 +211,7 @@ class _Assembler:
             for a, (low, high) in enumerate(self.extensions[window])
             if a in along
         )
-        with _compat.in_trace(self._callers_trace):
+        with compat.in_trace(self._callers_trace):
             squeezed = jnp.asarray(given).reshape([n for n in shape if n != 1])
         operand = self._add((window, axis, side), squeezed, extension)  # type: ignore[arg-type]
         return _cast(read(Tap(tuple(spans[a] for a in along), operand)), dtype), along

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil import _compat, _graph
+from jaxstencil import _graph
 from jaxstencil._arguments.arrays import holds_keys
+from jaxstencil._base import compat
 from jaxstencil._trace.fields import Field
 from jaxstencil._trace.hoist import Halo, WindowRead, hoist_reads
 from jaxstencil._trace.options import Options
@@ -137,7 +138,7 @@ def _checked_result(result: Any) -> Any:
 
 def _trace_with_clear_errors(fun: Callable[[], Any], windows: Sequence[Window]) -> Any:
     try:
-        return _compat.make_jaxpr(fun, return_shape=True)
+        return compat.make_jaxpr(fun, return_shape=True)
     except (AttributeError, TypeError, ValueError) as error:
         fix = next((fix for kind, fix in _FIXES.items() if isinstance(error, kind)), None)
         # JAX's own complaints about an unindexed window name its type or show its repr.

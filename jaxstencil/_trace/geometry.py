@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._kernel.kernel import Span
-from jaxstencil._sizes import ceil_div
 from jaxstencil._trace import boundary as boundaries
 from jaxstencil._trace.boundary import Sides
 from jaxstencil._trace.capture import Captured

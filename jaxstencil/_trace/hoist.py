@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _compat, _graph
+from jaxstencil import _graph
+from jaxstencil._base import compat
 from jaxstencil._trace import window as windows
 from jaxstencil._trace.window import Window, position_p, tap_p
 
@@ -88,14 +89,14 @@ class _Hoister:
             return [self._tap(arguments, **eqn.params)]
         if eqn.primitive is position_p:
             return [self.request(PositionRead(**eqn.params), eqn.outvars[0].aval)]
-        if (callee := _compat.called_jaxpr(eqn)) is not None:
+        if (callee := compat.called_jaxpr(eqn)) is not None:
             return self.run(callee, arguments)
         if _graph.contains(eqn, _reads_window):
             return self._rebuild(eqn, arguments)
         if self.folds_constants and not eqn.effects and all(map(_is_known, arguments)):
             with jax.core.eval_context():
-                return _compat.bind(eqn, arguments)
-        return _compat.bind(eqn, arguments)
+                return compat.bind(eqn, arguments)
+        return compat.bind(eqn, arguments)
 
     def _rebuild(self, eqn: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
         params = eqn.params
@@ -124,7 +125,7 @@ class _Hoister:
         )
 
     def _scan(self, eqn: core.JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
-        const_count, carry_count = _compat.scan_counts(eqn)
+        const_count, carry_count = compat.scan_counts(eqn)
         consts, rest = arguments[:const_count], arguments[const_count:]
         carry, xs = rest[:carry_count], rest[carry_count:]
         length, reverse = eqn.params["length"], eqn.params["reverse"]

@@ -12,9 +12,9 @@ from typing import Any, overload
 import jax
 import numpy as np
 
-from jaxstencil import _meshes
 from jaxstencil._arguments.arrays import as_array_if_data
 from jaxstencil._arguments.static import Static, unwrap_static, wrap_static
+from jaxstencil._base import meshes
 from jaxstencil._kernel.kernel import Kernel
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.stencil import stencil_p
@@ -175,7 +175,7 @@ class Stencil:
         # With jit disabled, NumPy arrays arrive as they are.
         fields = [dataclasses.replace(f, array=jax.numpy.asarray(f.array)) for f in fields]
         kernel = lambda windows: self._fun(*replace(windows), **kwargs)
-        with _meshes.off_mesh():
+        with meshes.off_mesh():
             captured = capture(kernel, fields, options)
         geometry = lay_out(captured, options)
         outs = None if out is None else _checked_out(out, captured, geometry)

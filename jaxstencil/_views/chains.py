@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil import _compat, _graph, _movement
+from jaxstencil import _graph, _movement
+from jaxstencil._base import compat
 from jaxstencil._graph import Step, Value
 from jaxstencil._kernel.compose import compose
 from jaxstencil._kernel.kernel import ZERO_FILL, Kernel, Reader, Span, Tap, make_kernel, trace_body
@@ -111,7 +112,7 @@ class Chains:
             }
             return _graph.evaluate([Value(aval, step)], known.get, known=known, apply=_on_scalars)
 
-        with _compat.ignoring_varying_axes():
+        with compat.ignoring_varying_axes():
             traced = trace_body([x.aval for x in operands], body)
         extensions = [(ZERO_FILL,) * x.aval.ndim for x in operands]
         kernel, used = make_kernel(aval.shape, extensions, traced)

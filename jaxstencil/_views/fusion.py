@@ -9,9 +9,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxstencil import _compat, _graph
+from jaxstencil import _graph
 from jaxstencil._arguments.checks import check_function
 from jaxstencil._arguments.static import unwrap_static, wrap_static
+from jaxstencil._base import compat
 from jaxstencil._graph import Value
 from jaxstencil._kernel import jaxprs
 from jaxstencil._primitives.as_strided import as_strided_p
@@ -38,7 +39,7 @@ def fuse(fun: Callable[..., Any]) -> Callable[..., Any]:
             args, kwargs = unwrap_static(jax.tree.unflatten(tree, leaves))
             return wrap_static(fun(*args, **kwargs))
 
-        jaxpr, shapes = _compat.make_jaxpr(flat, *leaves, return_shape=True)
+        jaxpr, shapes = compat.make_jaxpr(flat, *leaves, return_shape=True)
         return jax.tree.unflatten(jax.tree.structure(shapes), _run(jaxpr, *leaves))
 
     traced.__name__ = getattr(fun, "__name__", "fused")
@@ -55,7 +56,7 @@ def _run(jaxpr: core.ClosedJaxpr, *arrays: Any) -> list[Any]:
     reductions = Reductions()
 
     def expand(eqn: core.JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
-        if eqn.primitive.name in _ENTERED and not any(map(_compat.is_stateful, eqn.effects)):
+        if eqn.primitive.name in _ENTERED and not any(map(compat.is_stateful, eqn.effects)):
             eqn = eqn.replace(params=eqn.params | jaxprs.map_params(eqn, _rewritten))
         return reductions.expand(eqn, inputs)
 

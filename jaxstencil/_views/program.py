@@ -9,7 +9,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxstencil import _compat, _graph, _meshes
+from jaxstencil import _graph
+from jaxstencil._base import compat, meshes
 from jaxstencil._graph import Step, Value
 from jaxstencil._primitives.batch_axes import sharded_like
 
@@ -63,7 +64,7 @@ class Program:
         for eqn in inner.eqns:
             arguments = list(map(value_of, eqn.invars))
             if _is_plain_call(eqn):
-                results: Sequence[Value] = self._add(_compat.closed(eqn.params["jaxpr"]), arguments)
+                results: Sequence[Value] = self._add(compat.closed(eqn.params["jaxpr"]), arguments)
             elif not eqn.outvars:
                 results = []
                 self._ordered[Step(eqn, tuple(arguments))] = None
@@ -77,7 +78,7 @@ class Program:
 
 def typed_like(x: Any, aval: Any) -> Any:
     """A replacement's result, spread over devices as the original was."""
-    return sharded_like(_meshes.varying_like(x, aval), aval)
+    return sharded_like(meshes.varying_like(x, aval), aval)
 
 
 def _is_plain_call(eqn: core.JaxprEqn) -> bool:

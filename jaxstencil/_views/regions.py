@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxstencil import _compat, _graph
+from jaxstencil import _graph
+from jaxstencil._base import compat
 from jaxstencil._graph import Step, Value
 from jaxstencil._kernel.jaxprs import of_some
 from jaxstencil._views import cells
@@ -74,7 +75,7 @@ def _operand_labels(step: Step, labels: Labels) -> list[Labels] | None:
         return cells.operand_labels(step, labels)
     if len({aval.shape for aval in step.avals}) > 1:
         return None
-    region = _whole_region(_compat.closed(step.eqn.params["call_jaxpr"]), labels)
+    region = _whole_region(compat.closed(step.eqn.params["call_jaxpr"]), labels)
     found = [(value.label, each) for value, each in region.leaves if value.label is not None]
     found.sort(key=lambda pair: pair[0])
     others = [each for value, each in region.leaves if value.label is None]
@@ -113,11 +114,11 @@ def _custom_at_cell(step: Step, labels: Labels, arrays: Sequence[Any]) -> list[A
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         pick = lambda items: [items[i] for i in moving]
-        jaxpr = _compat.make_jaxpr(whole_rule, avals, pick(avals))
+        jaxpr = compat.make_jaxpr(whole_rule, avals, pick(avals))
         both = run(jaxpr, [*operands, *pick(operands)], [*primals, *pick(tangents)])
         return both[: len(step.avals)], both[len(step.avals) :]
 
-    body = _compat.closed(step.eqn.params["call_jaxpr"])
+    body = compat.closed(step.eqn.params["call_jaxpr"])
     custom = jax.custom_jvp(lambda *arrays: run(body, operands, arrays))
     custom.defjvp(rule)
     return custom(*arrays)

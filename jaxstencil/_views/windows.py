@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxstencil import _compat, _graph, _meshes, _movement
+from jaxstencil import _graph, _movement
+from jaxstencil._base import compat, meshes
 from jaxstencil._graph import Step, Value
 from jaxstencil._kernel.jaxprs import of_some
 from jaxstencil._kernel.kernel import ZERO_FILL, Reader, Tap, make_kernel, trace_body
@@ -40,8 +41,8 @@ _MOST_STORED_FIELDS = 8
 
 def map_windows(fun: CellFunction, shape: Sequence[int], sources: Sequence[Windows]) -> list[Any]:
     """`fun(*windows)` at every cell. Each result has the cells' axes, and then its own."""
-    avals = [_meshes.result_aval([jax.typeof(s.array)], s.shape, s.array.dtype) for s in sources]
-    jaxpr = _compat.make_jaxpr(fun, *avals)
+    avals = [meshes.result_aval([jax.typeof(s.array)], s.shape, s.array.dtype) for s in sources]
+    jaxpr = compat.make_jaxpr(fun, *avals)
     if 0 in shape:
         return [jnp.zeros((*shape, *aval.shape), aval.dtype) for aval in jaxpr.out_avals]
     if jaxpr.effects:
@@ -114,7 +115,7 @@ class _Map:
 
         ranks = {tap.operand: len(tap.spans) for tap in self._taps()}
         extensions = [(ZERO_FILL,) * ranks.get(i, 0) for i in range(len(arrays))]
-        with _compat.ignoring_varying_axes():
+        with compat.ignoring_varying_axes():
             kernel, used = make_kernel(self.shape, extensions, trace_body(arrays, body))
         return apply_kernel(kernel, [arrays[i] for i in used], backend="auto")
 
@@ -151,7 +152,5 @@ class _Map:
 def _fits_kernel(value: Value) -> bool:
     """A kernel's values do not vary between devices, and a nested jaxpr keeps its own types."""
     aval, params = value.aval, value.step.eqn.params if value.step else {}
-    is_varying_call = _meshes.varying_axes(aval) and any(
-        True for _ in core.jaxprs_in_params(params)
-    )
+    is_varying_call = meshes.varying_axes(aval) and any(True for _ in core.jaxprs_in_params(params))
     return isinstance(aval.dtype, np.dtype) and aval.size > 0 and not is_varying_call

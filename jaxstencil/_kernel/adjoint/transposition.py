@@ -23,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil import _graph
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._graph import Value
 from jaxstencil._kernel import derive
 from jaxstencil._kernel.adjoint.cell import TermEvaluator
@@ -39,7 +40,6 @@ from jaxstencil._kernel.kernel import (
     make_kernel,
     trace_body,
 )
-from jaxstencil._sizes import ceil_div
 
 _WRAP = ("wrap", "wrap")
 Run = Callable[[Kernel, Sequence[Any]], Sequence[Any]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._kernel.jaxprs import Jaxpr, per_jaxpr, split
 
 # Any labels can be followed through a jaxpr: positions of inputs, lane axes, or a single mark.
@@ -47,10 +47,10 @@ def sources_of(jaxpr: Jaxpr) -> list[Labels]:
 
 def _through(eqn: core.JaxprEqn, inputs: list[Labels]) -> list[Labels]:
     name, params = eqn.primitive.name, eqn.params
-    if (callee := _compat.called_jaxpr(eqn)) is not None:
+    if (callee := compat.called_jaxpr(eqn)) is not None:
         return follow(callee, inputs)
     if name == "scan":
-        consts, carry, xs = split(inputs, *_compat.scan_counts(eqn))
+        consts, carry, xs = split(inputs, *compat.scan_counts(eqn))
         carry = follow_loop(params["jaxpr"], consts, carry, xs)
         return carry + follow(params["jaxpr"], [*consts, *carry, *xs])[len(carry) :]
     if name in ("masked_while", "masked_switch"):

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control import dependence
 from jaxstencil._kernel.control.flow import Flow, Loop, Rewind, Switch, While
@@ -54,12 +54,12 @@ def counting(loop: While) -> While:
 def perturbed_results(flow: Flow, perturbed: Flags) -> list[bool]:
     """Which results have tangents, given which of the operands after the first do."""
     if isinstance(flow, Switch):
-        return list(map(any, zip(*(_compat.jvp_jaxpr(j, perturbed)[1] for j in flow.jaxprs))))
+        return list(map(any, zip(*(compat.jvp_jaxpr(j, perturbed)[1] for j in flow.jaxprs))))
     assert isinstance(flow, Loop)
     perturbed = _settled(flow, perturbed)
     if isinstance(flow, Rewind):
         carry = perturbed[len(flow.body.in_avals) :]
-        return _compat.jvp_jaxpr(flow.back, perturbed, carry + [False] * len(flow.totals))[1]
+        return compat.jvp_jaxpr(flow.back, perturbed, carry + [False] * len(flow.totals))[1]
     return perturbed[len(flow.consts) :]
 
 
@@ -233,11 +233,11 @@ def _repeat(body: Jaxpr, most: int, trips: Laned, arrays: list[Laned], run: Run)
 def _settled(loop: Loop, perturbed: Flags) -> list[bool]:
     """The operands that have tangents on any trip."""
     consts, state, carry = split(perturbed, len(loop.consts), len(loop.state))
-    while (new := _compat.jvp_jaxpr(loop.body, consts + state, state)[1]) != state:
+    while (new := compat.jvp_jaxpr(loop.body, consts + state, state)[1]) != state:
         state = list(new)
     while isinstance(loop, Rewind):
         kept = carry + [False] * len(loop.totals)
-        new = _compat.jvp_jaxpr(loop.back, consts + state + carry, kept)[1][: len(carry)]
+        new = compat.jvp_jaxpr(loop.back, consts + state + carry, kept)[1][: len(carry)]
         if list(new) == carry:
             break
         carry = list(new)
@@ -260,7 +260,7 @@ def _is_linear(back: Jaxpr, count: int) -> bool:
 def _jvp(
     jaxpr: Jaxpr, primals: list[Any], perturbed: Flags, tangents: list[Any], wanted: Flags
 ) -> list[list[Any]]:
-    derived, _ = _compat.jvp_jaxpr(jaxpr, perturbed, list(wanted))
+    derived, _ = compat.jvp_jaxpr(jaxpr, perturbed, list(wanted))
     return split(call(derived, *primals, *tangents), len(jaxpr.out_avals))
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _meshes
+from jaxstencil._base import meshes
 from jaxstencil._kernel.jaxprs import pick
 
 # Lane axes are numbered from the innermost `vmap`, so that a new one renumbers none.
@@ -69,7 +69,7 @@ class Lanes:
     def aval(self, one_lane: Any, axes: Axes) -> Any:
         for axis in (self.axes[i] for i in sorted(axes)):
             if axis.mesh_axis is not None:
-                one_lane = _meshes.on_mesh(one_lane, axis.mesh)
+                one_lane = meshes.on_mesh(one_lane, axis.mesh)
             one_lane = core.unmapped_aval(axis.size, 0, one_lane, axis.mesh_axis)
         return one_lane
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._kernel.control.flow import Rewind
 from jaxstencil._kernel.control.varying import call_locally, zeros
 from jaxstencil._kernel.jaxprs import split
-from jaxstencil._sizes import ceil_div
 
 _ONE, _TOP_BIT = np.uint32(1), np.uint32(31)
 _BLOCK_BITS = 3

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._kernel.control.flow import Flow
 from jaxstencil._kernel.jaxprs import Jaxpr, equations, inner_jaxprs, per_jaxpr
 
@@ -65,7 +65,7 @@ def _of_jaxpr(jaxpr: Jaxpr) -> Structure:
 
 def _parameter(value: Any) -> Any:
     if isinstance(value, (core.Jaxpr, Jaxpr)):
-        return _of_jaxpr(_compat.closed(value))
+        return _of_jaxpr(compat.closed(value))
     if isinstance(value, Flow):
         return of_flow(value)
     if isinstance(value, (tuple, list)):

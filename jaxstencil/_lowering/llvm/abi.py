@@ -13,7 +13,7 @@ import sys
 
 import jax
 
-from jaxstencil._unsupported import Unsupported
+from jaxstencil._base.unsupported import Unsupported
 
 _HEAD = {"struct_size": 0, "extension_start": 8}
 

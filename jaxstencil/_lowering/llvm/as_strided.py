@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._base.sizes import ceil_div
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.layout import Layout
 from jaxstencil._lowering import offsets, registry
 from jaxstencil._lowering.copy_nest import Loop, Nest
 from jaxstencil._lowering.llvm import host, native
 from jaxstencil._lowering.llvm.builder import Code, Int
 from jaxstencil._lowering.llvm.memory import Memory
-from jaxstencil._sizes import ceil_div
-from jaxstencil._unsupported import Unsupported
 
 _ELEMENTS_PER_UNIT = 16384
 _MOST_UNROLLED = 16

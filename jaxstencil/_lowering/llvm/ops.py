@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._lowering.llvm.builder import I1, I32, scalar_type
 from jaxstencil._lowering.llvm.emit import Site
 from jaxstencil._lowering.scalar import elementary
@@ -159,6 +159,6 @@ _RULES: dict[str, Callable[..., Any]] = {
 }
 
 for _name, _rule in _RULES.items():
-    if (_primitive := _compat.jax_primitive(_name)) is not None:
+    if (_primitive := compat.jax_primitive(_name)) is not None:
         add_op("llvm", _primitive, _rule)
 add_op("llvm", elementary.multiply_add_p, lambda site, *xs: site.intrinsic("fmuladd", *xs))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from jaxstencil._base.sizes import ceil_div, floor_power_of_two
 from jaxstencil._lowering.llvm import host, native
 from jaxstencil._lowering.scalar.program import Node, in_order
 from jaxstencil._lowering.scalar.recurrence import ScalarRecurrence
-from jaxstencil._sizes import ceil_div, floor_power_of_two
 
 CACHE_LINE = 64
 # A core finishes about this many independent operations in the time that one result takes.

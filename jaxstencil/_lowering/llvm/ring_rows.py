@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._lowering.llvm import native
 from jaxstencil._lowering.llvm.builder import I1, I64, VOID
 from jaxstencil._lowering.llvm.memory import Memory
-from jaxstencil._unsupported import Unsupported
 
 _LINE = 64
 # A read asks for about this many cache lines before it needs them, and no more than half of them

@@ -20,7 +20,8 @@ import jax
 import numpy as np
 from llvmlite import ir
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
+from jaxstencil._base.sizes import ceil_div, floor_power_of_two
 from jaxstencil._kernel.statistics import Total
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.llvm import host, native
@@ -29,7 +30,6 @@ from jaxstencil._lowering.llvm.emit import emit
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.scalar.arrays import from_list
 from jaxstencil._lowering.scalar.scalarize import Scalarizer
-from jaxstencil._sizes import ceil_div, floor_power_of_two
 
 _WIDE = np.dtype(np.float64)
 _LONGEST_WHOLE_WINDOW = 4096
@@ -263,7 +263,7 @@ class _Walker:
     def _inline(self, fun: Callable[..., Sequence[Any]], *vectors: Any) -> list[Any]:
         """Emit a JAX function of float64 scalars."""
         with jax.enable_x64():
-            jaxpr = _compat.make_jaxpr(fun, *[jax.ShapeDtypeStruct((), _WIDE)] * len(vectors))
+            jaxpr = compat.make_jaxpr(fun, *[jax.ShapeDtypeStruct((), _WIDE)] * len(vectors))
         scalarizer = Scalarizer.for_backend("llvm")
         inputs = [from_list([scalarizer.program.input(i, _WIDE)], ()) for i in range(len(vectors))]
         outputs = [nodes.item() for nodes in scalarizer.jaxpr(jaxpr, inputs)]

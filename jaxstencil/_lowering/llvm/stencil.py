@@ -14,6 +14,7 @@ from typing import Any
 import jax
 from llvmlite import ir
 
+from jaxstencil._base.sizes import round_up
 from jaxstencil._kernel.kernel import Kernel, Point, Position, Span, Tap
 from jaxstencil._kernel.kernel_view import on_kernel
 from jaxstencil._lowering import registry
@@ -28,7 +29,6 @@ from jaxstencil._lowering.llvm.sweep_schedule import Sweep, schedule
 from jaxstencil._lowering.llvm.sweep_staging import RowCopy, Staging
 from jaxstencil._lowering.scalar.program import Node
 from jaxstencil._lowering.scalar.stencil import ScalarKernel, points_of, scalarize_kernel
-from jaxstencil._sizes import round_up
 
 
 @on_kernel

@@ -7,6 +7,7 @@ from typing import Any
 
 from jax.extend import core
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.llvm import host
@@ -17,7 +18,6 @@ from jaxstencil._lowering.llvm.wavefront.stage import Stage
 from jaxstencil._lowering.pipeline import build
 from jaxstencil._lowering.pipeline.roles import Roles
 from jaxstencil._lowering.pipeline.surround import run_fused
-from jaxstencil._unsupported import Unsupported
 
 
 def lower(count: Any, *arrays: Any, jaxpr: core.ClosedJaxpr, loop: Loop) -> list[Any]:

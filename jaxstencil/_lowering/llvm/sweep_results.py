@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jaxstencil._base.sizes import round_up
 from jaxstencil._kernel.kernel import Kernel
 from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.native import Task
 from jaxstencil._lowering.llvm.sweep_schedule import Sweep
-from jaxstencil._sizes import round_up
 
 # Up to this many trailing elements are interleaved in registers, and more go through memory.
 _MOST_SHUFFLED = 4

@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._kernel.kernel import Kernel, Span, Tap
 from jaxstencil._lowering.llvm import host, native
-from jaxstencil._sizes import ceil_div
 
 _LONGEST_PIECE = 16384
 

@@ -11,12 +11,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from jaxstencil._base.sizes import ceil_div, round_up
 from jaxstencil._kernel.kernel import Point, Tap
 from jaxstencil._lowering.llvm.boundary import Line, both
 from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.sweep_schedule import Sweep
-from jaxstencil._sizes import ceil_div, round_up
 
 _FEWEST_TAPS = 28
 

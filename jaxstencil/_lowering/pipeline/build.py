@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxstencil import _graph, _movement
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._graph import Step, Value
 from jaxstencil._kernel.kernel import Kernel, Point, Tap
 from jaxstencil._kernel.kernel_view import kernel_of
@@ -31,7 +32,6 @@ from jaxstencil._lowering.scalar.arrays import from_list
 from jaxstencil._lowering.scalar.program import Node
 from jaxstencil._lowering.scalar.scalarize import Scalarizer, check_aval
 from jaxstencil._lowering.scalar.stencil import scalar_results
-from jaxstencil._unsupported import Unsupported
 
 # These cost less to repeat at every step than a second copy of a coefficient costs to read.
 _CHEAP = frozenset(["add", "sub", "mul", "neg", "square", "integer_pow", "convert_element_type"])

@@ -10,6 +10,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.kernel import Extension, Span
 from jaxstencil._lowering.pipeline.model import (
     Cell,
@@ -22,7 +23,6 @@ from jaxstencil._lowering.pipeline.model import (
     nodes_of,
 )
 from jaxstencil._lowering.scalar.program import Node, Program, in_order
-from jaxstencil._unsupported import Unsupported
 
 Rules = Mapping[tuple[int, int], str]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.kernel import Point, Within
 from jaxstencil._lowering.scalar.program import Node, Program, labels
-from jaxstencil._unsupported import Unsupported
 
 
 @dataclasses.dataclass(frozen=True)

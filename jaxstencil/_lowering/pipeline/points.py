@@ -9,7 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil import _graph, _meshes
+from jaxstencil import _graph
+from jaxstencil._base import meshes
 from jaxstencil._graph import Step, Value
 
 READS = frozenset({"gather", "slice", "dynamic_slice"})
@@ -39,8 +40,8 @@ def is_plain(step: Step) -> bool:
 
 
 def flat(step: Step, shape: Sequence[int], *indices: Any) -> Any:
-    with _meshes.mesh_of(step.eqn):
-        return _cells(step, shape, list(map(_meshes.on_current_mesh, indices))).ravel()
+    with meshes.mesh_of(step.eqn):
+        return _cells(step, shape, list(map(meshes.on_current_mesh, indices))).ravel()
 
 
 def _cells(step: Step, shape: Sequence[int], indices: Sequence[Any]) -> Any:

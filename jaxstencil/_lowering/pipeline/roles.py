@@ -10,13 +10,14 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxstencil import _compat, _graph
+from jaxstencil import _graph
+from jaxstencil._base import compat
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._graph import Step, Value, as_graph
 from jaxstencil._kernel.kernel_view import kernel_of
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._kernel.placement import backend_name
 from jaxstencil._lowering.pipeline import points
-from jaxstencil._unsupported import Unsupported
 
 # On one block of the grid, these give their operand.
 UNCHANGED = frozenset(
@@ -45,7 +46,7 @@ def _without_custom_rules(outputs: Sequence[Value]) -> list[Value]:
 
     def inlined(step: Step, inputs: Sequence[Value]) -> list[Value]:
         if step.name in ("custom_jvp_call", "custom_vjp_call"):
-            called = _compat.closed(step.eqn.params["call_jaxpr"])
+            called = compat.closed(step.eqn.params["call_jaxpr"])
             leaves, results = as_graph(called)
             return rebuilt(results, dict(zip(leaves, inputs)).__getitem__)
         return _graph.copy_step(step, inputs)

@@ -11,14 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil import _graph, _meshes
+from jaxstencil import _graph
+from jaxstencil._base import meshes
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._graph import Value
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._lowering.chunks import in_chunks
 from jaxstencil._lowering.pipeline import points
 from jaxstencil._lowering.pipeline.roles import Feed, Role, Roles
 from jaxstencil._lowering.xla.steps import repeat
-from jaxstencil._unsupported import Unsupported
 
 # `run_grid(count, fields, operands, loop)` gives the last fields, and each reading at every step.
 RunGrid = Callable[[Any, Sequence[Any], Sequence[Any], Loop], tuple[list[Any], list[Any]]]
@@ -101,7 +102,7 @@ class _Parts:
                     outputs, known.__getitem__, known=known, apply=_graph.bind_on_own_mesh
                 )
                 results = [
-                    _typed(_meshes.on_current_mesh(x), value) for x, value in zip(results, outputs)
+                    _typed(meshes.on_current_mesh(x), value) for x, value in zip(results, outputs)
                 ]
                 return results[: len(own)], results[len(own) :]
 
@@ -121,7 +122,7 @@ class _Parts:
         for i, field in zip(self.carries[Role.GRID], fields):
             carry[i] = field
         for value, rows in zip(self.read, readings):
-            rows = _meshes.on_current_mesh(rows)
+            rows = meshes.on_current_mesh(rows)
             tables[value] = self._filled(value, rows.reshape(len(rows), *value.aval.shape), count)
         advance(Role.AFTER, list(dict.fromkeys(self.late_ys)))
         return carry, [tables[y] for y in roles.ys]
@@ -131,7 +132,7 @@ class _Parts:
         if (step := value.step) is None or step.name != "gather":
             return rows
         cells = points.flat(step, self.roles.shape, *(self.fixed[x] for x in step.inputs[1:]))
-        cells = _meshes.on_current_mesh(cells)
+        cells = meshes.on_current_mesh(cells)
         is_run = np.arange(len(rows), dtype=np.int32) < count
         is_missing = is_run.reshape(-1, *[1] * value.aval.ndim) & (cells < 0).reshape(
             1, *value.aval.shape

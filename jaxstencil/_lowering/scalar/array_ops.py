@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._graph import Step
 from jaxstencil._lowering.scalar import tables
 from jaxstencil._lowering.scalar.arrays import Nodes, elementwise, from_lines, from_list, lines
 from jaxstencil._lowering.scalar.program import BOOL, Node, Program
 from jaxstencil._lowering.scalar.scalarize import Scalarizer
-from jaxstencil._unsupported import Unsupported
 
 _LONGEST_SORT = 256
 # Longer reductions are split in halves, which hides each operation's latency and rounds less.

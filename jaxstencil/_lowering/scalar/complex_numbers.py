@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._graph import Step
 from jaxstencil._kernel import jaxprs
 from jaxstencil._lowering.scalar import tables
 from jaxstencil._lowering.scalar.arrays import Nodes, elementwise, from_list
 from jaxstencil._lowering.scalar.program import ACTIVE, BOOL, Node, Program
 from jaxstencil._lowering.scalar.scalarize import Scalarizer
-from jaxstencil._unsupported import Unsupported
 
 # The other decompositions hold only for real numbers.
 _PRODUCTS = ("integer_pow", "square")

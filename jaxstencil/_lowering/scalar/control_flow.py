@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstencil import _compat, _meshes
+from jaxstencil._base import compat, meshes
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._graph import Step
 from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control import rewind
@@ -21,7 +22,6 @@ from jaxstencil._lowering.scalar.array_ops import choose
 from jaxstencil._lowering.scalar.arrays import Nodes, elementwise, flatten, from_list, unflatten
 from jaxstencil._lowering.scalar.program import Node
 from jaxstencil._lowering.scalar.scalarize import Scalarizer
-from jaxstencil._unsupported import Unsupported
 
 _LONGEST_UNROLLED = 32
 
@@ -87,7 +87,7 @@ def _while(
 def _scan(
     s: Scalarizer, step: Step, *arrays: Nodes, jaxpr: Any, length: int, reverse: bool, **_: Any
 ) -> State:
-    const_count, carry_count = _compat.scan_counts(step.eqn)
+    const_count, carry_count = compat.scan_counts(step.eqn)
     consts, rest = arrays[:const_count], arrays[const_count:]
     carry, xs = list(rest[:carry_count]), rest[carry_count:]
     y_avals = step.avals[carry_count:]
@@ -135,7 +135,7 @@ def one_lane(s: Scalarizer, flow: Flow, control: Nodes, *arrays: Nodes) -> State
 
 
 def _rewind(s: Scalarizer, flow: Rewind, trips: Nodes, *arrays: Nodes) -> State:
-    avals = [jax.core.ShapedArray((), np.int32), *map(_meshes.unvarying, flow.back.in_avals)]
+    avals = [jax.core.ShapedArray((), np.int32), *map(meshes.unvarying, flow.back.in_avals)]
     rewinding = lambda xs: rewind.one_lane(flow, *xs, way=rewind.rewind_in_blocks)
     return s.jaxpr(jaxprs.trace(rewinding, avals), [trips, *arrays])
 

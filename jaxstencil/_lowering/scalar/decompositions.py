@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._lowering.scalar import elementary
 from jaxstencil._lowering.scalar.tables import add_decomposition
 
@@ -89,7 +89,7 @@ def _ignoring_params(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name, _fun in _WITHOUT_PARAMS.items():
-    if (_primitive := _compat.jax_primitive(_name)) is not None:
+    if (_primitive := compat.jax_primitive(_name)) is not None:
         add_decomposition(_primitive, _ignoring_params(_fun))
 add_decomposition(lax.integer_pow_p, _integer_pow)
 add_decomposition(lax.round_p, _round)

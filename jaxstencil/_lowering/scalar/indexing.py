@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._graph import Step
 from jaxstencil._lowering.scalar import tables
 from jaxstencil._lowering.scalar.array_ops import choose
 from jaxstencil._lowering.scalar.arrays import Nodes, from_list
 from jaxstencil._lowering.scalar.program import BOOL, Node, Program
 from jaxstencil._lowering.scalar.scalarize import Scalarizer
-from jaxstencil._unsupported import Unsupported
 
 _MOST_CHOICES = 100_000
 

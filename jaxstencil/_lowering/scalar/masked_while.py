@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control.flow import Flow, Loop, Switch
 from jaxstencil._kernel.control.lanes import Lanes
@@ -24,7 +25,6 @@ from jaxstencil._lowering.scalar.complex_numbers import (
 )
 from jaxstencil._lowering.scalar.program import Node
 from jaxstencil._lowering.scalar.scalarize import check_aval
-from jaxstencil._unsupported import Unsupported
 
 # Past these, a lane's own arrays fill the vectors, and XLA runs them as fast and compiles sooner.
 _LARGEST_STATE = 256

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from jaxstencil import _movement
-from jaxstencil._unsupported import Unsupported
+from jaxstencil._base.unsupported import Unsupported
 
 BOOL = np.dtype(bool)
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})

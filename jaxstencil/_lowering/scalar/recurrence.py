@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.recurrence import Domain, Layout, Recurrence
 from jaxstencil._lowering.scalar.arrays import from_list
 from jaxstencil._lowering.scalar.program import ACTIVE, Node, labels
 from jaxstencil._lowering.scalar.scalarize import Scalarizer, check_aval
-from jaxstencil._unsupported import Unsupported
 
 
 class Element(NamedTuple):

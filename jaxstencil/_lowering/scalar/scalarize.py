@@ -15,12 +15,13 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxstencil import _compat, _graph, _movement
+from jaxstencil import _graph, _movement
+from jaxstencil._base import compat
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._graph import Step, Value
 from jaxstencil._lowering.scalar import tables
 from jaxstencil._lowering.scalar.arrays import Nodes, elementwise, from_list
 from jaxstencil._lowering.scalar.program import ACTIVE, BOOL, Node, Program
-from jaxstencil._unsupported import Unsupported
 
 _LARGEST_ARRAY = 16384
 _IDENTITIES = _movement.names(
@@ -75,7 +76,7 @@ class Scalarizer:
         if name == "jaxstencil_guard":
             return arrays[1:]
         if name in _INLINED:
-            return self.jaxpr(_compat.closed(params["call_jaxpr"]), arrays)
+            return self.jaxpr(compat.closed(params["call_jaxpr"]), arrays)
         if _movement.is_move(name):
             return _movement.move(name, list(arrays), params)
         if name in tables.UNROLLED:
@@ -84,7 +85,7 @@ class Scalarizer:
         if name in tables.OPS[self.backend]:
             return [self._elementwise(step, arrays)]
         types = tuple((x.aval.shape, x.aval.dtype) for x in step.inputs)
-        if (expansion := _compat.expansion(step.eqn)) is not None:
+        if (expansion := compat.expansion(step.eqn)) is not None:
             return self.jaxpr(_traced.__wrapped__(expansion, types, ()), arrays)
         if name in tables.DECOMPOSITIONS:
             jaxpr = _traced(tables.DECOMPOSITIONS[name], types, tuple(params.items()))
@@ -113,7 +114,7 @@ def _traced(fun: Callable[..., Any], types: Any, params: Any) -> core.ClosedJaxp
     avals = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in types]
     is_wide = any(np.dtype(dtype).itemsize == 8 for _, dtype in types)
     with jax.enable_x64(is_wide), jax.numpy_dtype_promotion("standard"):
-        return _compat.make_jaxpr(functools.partial(fun, **dict(params)), *avals)
+        return compat.make_jaxpr(functools.partial(fun, **dict(params)), *avals)
 
 
 def _check_decomposition(step: Step, jaxpr: core.ClosedJaxpr) -> None:

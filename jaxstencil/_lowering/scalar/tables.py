@@ -7,7 +7,8 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxstencil import _compat, _movement
+from jaxstencil import _movement
+from jaxstencil._base import compat
 
 Rule = Callable[..., Any]
 
@@ -40,7 +41,7 @@ def _add(table: dict[str, Rule], primitive: core.Primitive, rule: Rule, what: st
         raise TypeError(f"jax_primitive must be a Primitive, such as lax.erf_p; got {primitive!r}.")
     if not callable(rule):
         raise TypeError(f"The rule for {primitive.name} must be a function, got {rule!r}.")
-    name = _compat.operation_name(primitive)
+    name = compat.operation_name(primitive)
     if name in table or _is_unrolled(name):
         raise ValueError(f"{primitive.name} already has {what}.")
     table[name] = rule

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxstencil._base.sizes import ceil_div
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.layout import Layout
 from jaxstencil._lowering import offsets
 from jaxstencil._lowering.copy_nest import Nest
 from jaxstencil._lowering.triton import launch
 from jaxstencil._lowering.triton.memory import Memory
 from jaxstencil._lowering.triton.source import Value, power_of_two
-from jaxstencil._sizes import ceil_div
-from jaxstencil._unsupported import Unsupported
 
 _MOST_PER_PROGRAM = 1024
 

@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._lowering.registry import INSTALL_TRITON
 from jaxstencil._lowering.triton.function import Launch
 from jaxstencil._lowering.triton.memory import Memory
 from jaxstencil._lowering.triton.source import Code, Value, type_name
-from jaxstencil._unsupported import Unsupported
 
 # Below this size, sums of a few positions and extents fit in 32 bits.
 _LEAST_WIDE = 2**29

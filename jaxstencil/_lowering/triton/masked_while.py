@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._kernel.control.flow import Flow
 from jaxstencil._kernel.control.lanes import Lanes
 from jaxstencil._lowering.scalar.masked_while import FlatFlow, lower_with
 from jaxstencil._lowering.scalar.program import Node
 from jaxstencil._lowering.triton import launch
 from jaxstencil._lowering.triton.emit import check_size, emit
-from jaxstencil._sizes import ceil_div
 
 # One warp, whose threads can agree on whether to go round again without a barrier.
 _BLOCK = 32

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._lowering.scalar.tables import add_op
 from jaxstencil._lowering.triton.emit import Site
 from jaxstencil._lowering.triton.source import Value
@@ -109,5 +109,5 @@ _RULES: dict[str, Callable[..., Value]] = {
 }
 
 for _name, _rule in _RULES.items():
-    if (_primitive := _compat.jax_primitive(_name)) is not None:
+    if (_primitive := compat.jax_primitive(_name)) is not None:
         add_op("triton", _primitive, _rule)

@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._lowering.triton import launch
 from jaxstencil._lowering.triton.source import power_of_two
-from jaxstencil._sizes import ceil_div
 
 _MOST_PER_PROGRAM = 1024
 

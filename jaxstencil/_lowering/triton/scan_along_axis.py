@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._kernel.recurrence import Recurrence
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.scalar.recurrence import Element, ScalarRecurrence, scalarize_recurrence
@@ -18,7 +19,6 @@ from jaxstencil._lowering.triton import launch
 from jaxstencil._lowering.triton.emit import check_size, emit
 from jaxstencil._lowering.triton.memory import Memory
 from jaxstencil._lowering.triton.source import Value
-from jaxstencil._sizes import ceil_div
 
 _WARP = 32
 _MOST_STEPS = 8

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxstencil._unsupported import Unsupported
+from jaxstencil._base.unsupported import Unsupported
 
 BOOL = np.dtype(bool)
 Shape = tuple[int, ...]

@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._base.sizes import ceil_div
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.kernel import Kernel, Point, Tap, Within
 from jaxstencil._kernel.kernel_view import on_kernel
 from jaxstencil._lowering import registry
@@ -36,8 +38,6 @@ from jaxstencil._lowering.triton.reroll import (
 from jaxstencil._lowering.triton.source import Value
 from jaxstencil._lowering.triton.tile import Tile, numbers_of, partial_sums
 from jaxstencil._lowering.triton.tiling import Tiling, schedule
-from jaxstencil._sizes import ceil_div
-from jaxstencil._unsupported import Unsupported
 
 # Loads and stores in one version of the body. Triton takes a second for 80, and a minute for 400.
 _MOST_UNROLLED = 64

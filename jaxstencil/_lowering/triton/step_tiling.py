@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from jaxstencil._base.sizes import ceil_div, floor_power_of_two, round_up
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._lowering.pipeline.model import Pipeline, cells_read, nodes_of
 from jaxstencil._lowering.pipeline.skew import Skew
 from jaxstencil._lowering.triton.tiling import WARP
-from jaxstencil._sizes import ceil_div, floor_power_of_two, round_up
-from jaxstencil._unsupported import Unsupported
 
 _MOST_STEPS = 8
 _WARPS = 16

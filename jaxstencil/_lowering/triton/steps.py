@@ -14,6 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.pipeline import build
@@ -25,7 +26,6 @@ from jaxstencil._lowering.triton.emit import check_size
 from jaxstencil._lowering.triton.step_block import StepBlock
 from jaxstencil._lowering.triton.step_tiling import StepTiling
 from jaxstencil._lowering.xla import steps as one_by_one
-from jaxstencil._unsupported import Unsupported
 
 
 def lower(

@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jaxstencil._base.sizes import ceil_div, floor_power_of_two
 from jaxstencil._kernel.kernel import Kernel, Tap
 from jaxstencil._lowering.scalar.program import Node, in_order
-from jaxstencil._sizes import ceil_div, floor_power_of_two
 
 WARP = 32
 # Neighbouring tiles run together, so rows of this many bytes keep whole DRAM pages busy.

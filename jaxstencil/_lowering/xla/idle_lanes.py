@@ -17,7 +17,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _compat, _graph, _movement
+from jaxstencil import _graph, _movement
+from jaxstencil._base import compat
 from jaxstencil._graph import Step, Value
 from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control import graphs
@@ -116,7 +117,7 @@ class Live:
 
 
 def _is_in(names: frozenset[str], eqn: core.JaxprEqn) -> bool:
-    name = _compat.operation_name(eqn.primitive)
+    name = compat.operation_name(eqn.primitive)
     return name in names or _movement.is_move(name)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._kernel.statistics import Total
-from jaxstencil._sizes import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _compat, _graph
+from jaxstencil import _graph
+from jaxstencil._base import compat
 from jaxstencil._graph import Step, Value
 
 Apply = Callable[[Step, Sequence[Any]], Sequence[Any]]
@@ -56,7 +57,7 @@ def _rounding_within(param: Any) -> Any:
         return param
     _, outputs = _graph.as_graph(param)
     fun = lambda *xs: _graph.evaluate(outputs, lambda leaf: xs[leaf.label], apply=_with_rounding)
-    return _compat.make_jaxpr(fun, *param.in_avals)
+    return compat.make_jaxpr(fun, *param.in_avals)
 
 
 def _compares_floats(eqn: core.JaxprEqn) -> bool:

@@ -16,13 +16,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstencil import _graph
+from jaxstencil._base.sizes import ceil_div
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel.extension import extend, source_index
 from jaxstencil._kernel.kernel import Kernel, Position, Read, Span, Tap, axes_varied, box_shape
 from jaxstencil._kernel.kernel_view import on_kernel
 from jaxstencil._lowering.registry import note
 from jaxstencil._lowering.xla.rounding import steadied
-from jaxstencil._sizes import ceil_div
-from jaxstencil._unsupported import Unsupported
 
 _TILE_ELEMENTS = 1 << 20
 _ALWAYS_SLICED = 27

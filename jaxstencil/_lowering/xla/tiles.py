@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil._sizes import ceil_div
+from jaxstencil._base.sizes import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import batching
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control.flow import Flow, Loop, Rewind, Switch, While
 from jaxstencil._kernel.control.lanes import Axis, Lanes
@@ -84,15 +84,15 @@ def _batched_code(
 ) -> tuple[Flow, list[bool], list[bool]] | None:
     """The flow for a whole batch and what it has batched, or None if its test differs by lane."""
     if isinstance(flow, Switch):
-        each = [_compat.batch_jaxpr(branch, axis_data, inputs)[1] for branch in flow.jaxprs]
+        each = [compat.batch_jaxpr(branch, axis_data, inputs)[1] for branch in flow.jaxprs]
         outputs = list(map(any, zip(*each)))
-        for_batch = lambda branch: _compat.batch_jaxpr(branch, axis_data, inputs, outputs)[0]
+        for_batch = lambda branch: compat.batch_jaxpr(branch, axis_data, inputs, outputs)[0]
         return flow.map_jaxprs(for_batch), inputs, outputs
 
     def settled(jaxpr: Any, fixed: list[bool], carry: list[bool]) -> tuple[Any, list[bool]]:
         while True:
             least = carry + [False] * (len(jaxpr.out_avals) - len(carry))
-            whole, outputs = _compat.batch_jaxpr(jaxpr, axis_data, fixed + carry, least)
+            whole, outputs = compat.batch_jaxpr(jaxpr, axis_data, fixed + carry, least)
             if list(outputs[: len(carry)]) == carry:
                 return whole, list(outputs)
             carry = list(outputs[: len(carry)])
@@ -154,7 +154,7 @@ def _run_while_any(
 
 
 def _uses_axis(flow: Flow, axis_data: Any) -> bool:
-    names = set(map(_compat.axis_of_effect, flow.effects)) - {None}
+    names = set(map(compat.axis_of_effect, flow.effects)) - {None}
     return axis_data.name in names
 
 

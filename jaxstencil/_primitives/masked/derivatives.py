@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.interpreters import ad
 
-from jaxstencil import _meshes
+from jaxstencil._base import meshes
 from jaxstencil._kernel import jaxprs
 from jaxstencil._kernel.control import derive, varying
 from jaxstencil._kernel.control.derive import Laned
@@ -142,9 +142,9 @@ def _with_trips(
         return bind(flow, primals, lanes, backend), operands
     counted = Lanes(lanes.axes, (*lanes.operands, frozenset()), (*lanes.results, lanes.all))
     *results, trips = bind(derive.counting(flow), [*primals, np.int32(0)], counted, backend)
-    devices = _meshes.varying_axes(flow.test.out_avals[0])
-    devices |= _meshes.varying_axes(jax.typeof(primals[0]))
-    return results, [Laned(_meshes.vary(trips, devices), lanes.all), *operands[1:]]
+    devices = meshes.varying_axes(flow.test.out_avals[0])
+    devices |= meshes.varying_axes(jax.typeof(primals[0]))
+    return results, [Laned(meshes.vary(trips, devices), lanes.all), *operands[1:]]
 
 
 def _repeatable(flow: Flow) -> Flow:
@@ -166,9 +166,9 @@ def _local_to_device(
 
     Devices that take different paths would never meet at a sum inside.
     """
-    axes = _meshes.varying_axes(jax.typeof(operands[0].array))
+    axes = meshes.varying_axes(jax.typeof(operands[0].array))
     moving = pick(operands[1 : 1 + len(perturbed)], perturbed)
-    if all(axes <= _meshes.varying_axes(jax.typeof(x.array)) for x in moving):
+    if all(axes <= meshes.varying_axes(jax.typeof(x.array)) for x in moving):
         return flow, operands
     flow = flow.map_jaxprs(lambda jaxpr: varying.everywhere(jaxpr, axes))
-    return flow, [x._replace(array=_meshes.vary(x.array, axes)) for x in operands]
+    return flow, [x._replace(array=meshes.vary(x.array, axes)) for x in operands]

@@ -10,7 +10,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._kernel.control import structure
 from jaxstencil._kernel.control.flow import Flow
 from jaxstencil._lowering import built_in
@@ -34,7 +34,7 @@ def _run_eagerly(run: Callable[..., Any], *arrays: Any, flow: Flow, **params: An
     """Flows that compute the same thing share one compiled program."""
     if structure.holds_arrays(flow):
         with jax.disable_jit(False):
-            return _compat.jit_of_primitive(primitive_of(flow), {"flow": flow, **params})(*arrays)
+            return compat.jit_of_primitive(primitive_of(flow), {"flow": flow, **params})(*arrays)
     seen = _first_with(structure.of_flow(flow))
     if not seen:
         seen.append(flow)
@@ -49,7 +49,7 @@ def _register(primitive: core.Primitive) -> None:
     ad.primitive_transposes[primitive] = derivatives.transpose
     partial_eval.custom_partial_eval_rules[primitive] = splitting.split_traced
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = splitting.split_equation
-    _compat.register_dce(primitive, splitting.drop_unread)
+    compat.register_dce(primitive, splitting.drop_unread)
     built_in.register_xla(primitive, "masked_while")
     built_in.register_llvm(primitive, "masked_while")
 

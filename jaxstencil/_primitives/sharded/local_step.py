@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstencil import _graph, _movement
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._graph import Step, Value
 from jaxstencil._kernel import blocks
 from jaxstencil._kernel.blocks import Block
@@ -21,7 +22,6 @@ from jaxstencil._kernel.placement import backend_name
 from jaxstencil._lowering.pipeline import points
 from jaxstencil._lowering.pipeline.roles import UNCHANGED, Feed, Role, Roles
 from jaxstencil._primitives.sharded.seams import Axes
-from jaxstencil._unsupported import Unsupported
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ import jax
 from jax import lax
 
 from jaxstencil import _graph
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._kernel import blocks
 from jaxstencil._kernel.kernel import Kernel
 from jaxstencil._kernel.kernel_view import on_kernel
@@ -23,7 +24,6 @@ from jaxstencil._kernel.placement import (
 from jaxstencil._lowering.registry import Occasion
 from jaxstencil._lowering.xla.stencil import is_sliced
 from jaxstencil._primitives.sharded.seams import Cut, Seams
-from jaxstencil._unsupported import Unsupported
 
 # Their code is a custom call, which XLA cannot split.
 _OPAQUE = ("llvm", "triton", "triton_interpreter")

@@ -14,7 +14,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxstencil import _compat, _graph
+from jaxstencil import _graph
+from jaxstencil._base import compat
+from jaxstencil._base.sizes import ceil_div
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._graph import Value, as_graph
 from jaxstencil._kernel import blocks
 from jaxstencil._kernel.kernel_view import kernel_of
@@ -28,8 +31,6 @@ from jaxstencil._lowering.registry import Occasion
 from jaxstencil._primitives.sharded.local_step import LocalStep
 from jaxstencil._primitives.sharded.seams import Cut, Seams
 from jaxstencil._primitives.sharded.stencil import check_cut
-from jaxstencil._sizes import ceil_div
-from jaxstencil._unsupported import Unsupported
 
 _MOST_STEPS = 24
 # Strips add six times the halo to a shard's work, but this many steps are always worth an exchange.
@@ -59,7 +60,7 @@ def spread(
             return lower(bind, count, *arrays, jaxpr=jaxpr, loop=loop)
         except Unsupported:
             pass
-    with _compat.ignoring_varying_axes():
+    with compat.ignoring_varying_axes():
         return occasion.run_whole(count, *arrays)
 
 

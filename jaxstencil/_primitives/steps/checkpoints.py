@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil._sizes import ceil_div
+from jaxstencil._base.sizes import ceil_div
 
 # With a traced number of steps there is no square root to take.
 _STATES_FOR_UNKNOWN_LENGTH = 32

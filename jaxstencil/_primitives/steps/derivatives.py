@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._kernel.jaxprs import call, of_some
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._primitives.batch_axes import in_front
@@ -52,7 +52,7 @@ def _step_tangents(
 def _perturbation(jaxpr: core.ClosedJaxpr, loop: Loop, given: set[int]) -> Perturbation:
     """Follows tangents round the loop. One that stays zero is left out, since 0 * inf is NaN."""
     while True:
-        _, changed = _compat.jvp_jaxpr(jaxpr, [i in given for i in range(len(jaxpr.in_avals))])
+        _, changed = compat.jvp_jaxpr(jaxpr, [i in given for i in range(len(jaxpr.in_avals))])
         outputs = {i for i, aval in enumerate(jaxpr.out_avals) if changed[i] and _is_inexact(aval)}
         reached = {loop.consts + i for i in outputs if i < loop.carries}
         if reached <= given:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import batching
 
-from jaxstencil import _compat
+from jaxstencil._base import compat
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._primitives.batch_axes import in_front
 from jaxstencil._primitives.steps.primitive import bind, run_steps, steps_p
@@ -31,7 +31,7 @@ def batch(
     while True:
         consts, carried, xs = loop.inputs(batched)
         forced = carried + [False] * (len(jaxpr.out_avals) - loop.carries)
-        mapped, results = _compat.batch_jaxpr(jaxpr, axis, batched, forced)
+        mapped, results = compat.batch_jaxpr(jaxpr, axis, batched, forced)
         if (grown := [*consts, *results[: loop.carries], *xs]) == batched:
             break
         batched = grown

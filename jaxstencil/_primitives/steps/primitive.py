@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _compat, _graph, _meshes
+from jaxstencil import _graph
+from jaxstencil._base import compat, meshes
 from jaxstencil._graph import as_graph
 from jaxstencil._kernel.kernel_view import kernel_of
 from jaxstencil._kernel.loop import Loop
@@ -48,7 +49,7 @@ def trace_step(step: Callable[..., Any], carry: Any, *x: Any) -> tuple[Any, Any,
     types = list(map(jax.typeof, leaves))
     while True:
         like = jax.tree.unflatten(tree, types)
-        jaxpr, shapes = _compat.make_jaxpr(step, like, *x, return_shape=True)
+        jaxpr, shapes = compat.make_jaxpr(step, like, *x, return_shape=True)
         following = [*jaxpr.out_avals, *types[len(jaxpr.out_avals) :]]
         leaves = list(map(_fitted, leaves, following))
         tried, types = types, list(map(_split_like, map(jax.typeof, leaves), types, following))
@@ -96,7 +97,7 @@ def _fitted(leaf: Any, following: Any) -> Any:
         dtype = jnp.result_type(aval.dtype.type(0).item(), following.dtype.type(0).item())
         if dtype != aval.dtype:
             return leaf * following.dtype.type(1).item()
-    return _meshes.vary(leaf, _meshes.varying_axes(following))
+    return meshes.vary(leaf, meshes.varying_axes(following))
 
 
 def _split_like(aval: Any, *others: Any) -> Any:
@@ -117,11 +118,11 @@ def _runner(traced: core.ClosedJaxpr, carries: int) -> Callable[..., Any]:
         given = dict(zip(order, args[closed:]))
         fun = core.jaxpr_as_fun(core.ClosedJaxpr(traced.jaxpr, args[:closed]))
         results = fun(*(given[i] for i in range(len(given))))
-        carry = [_meshes.vary(results[i], _meshes.varying_axes(inputs[i].aval)) for i in moving]
+        carry = [meshes.vary(results[i], meshes.varying_axes(inputs[i].aval)) for i in moving]
         return [*carry, *results[carries:]]
 
     avals = [*(var.aval for var in traced.jaxpr.constvars), *(inputs[i].aval for i in order)]
-    jaxpr = _compat.make_jaxpr(step, *avals)
+    jaxpr = compat.make_jaxpr(step, *avals)
 
     @functools.partial(jax.jit, static_argnums=4)
     def steps(count: Any, consts: list[Any], carry: list[Any], xs: list[Any], loop: Loop) -> Any:

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _graph, _meshes
+from jaxstencil import _graph
+from jaxstencil._base import meshes
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._graph import as_graph
 from jaxstencil._kernel.loop import Loop
 from jaxstencil._primitives.steps import checkpoints
 from jaxstencil._primitives.steps.primitive import row_of, run_steps
 from jaxstencil._primitives.steps.totals import Total, with_plain_sums
-from jaxstencil._sizes import ceil_div
 
 # Arrays by their position among the step's inputs, or among its outputs.
 Arrays = dict[int, Any]
@@ -102,8 +103,8 @@ class _Sweeps:
 
             varied = {*self.wanted, *(loop.consts + i for i in carried)}
             results, pullback = jax.vjp(step, {i: inputs[i] for i in varied})
-            axes = {i: _meshes.varying_axes(jax.typeof(x)) for i, x in results.items()}
-            return pullback({i: _meshes.vary(x, axes[i]) for i, x in cotangents.items()})[0]
+            axes = {i: meshes.varying_axes(jax.typeof(x)) for i, x in results.items()}
+            return pullback({i: meshes.vary(x, axes[i]) for i, x in cotangents.items()})[0]
 
         with jax.disable_jit(False):
             traced, shapes = jax.make_jaxpr(adjoint, return_shape=True)(state, carried, row)

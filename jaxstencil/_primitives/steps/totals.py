@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jaxstencil import _graph, _meshes
+from jaxstencil import _graph
+from jaxstencil._base import meshes
 from jaxstencil._graph import Step, Value
 from jaxstencil._kernel.kernel_view import KernelView, kernel_of
 
@@ -74,7 +75,7 @@ def with_plain_sums(step: Step, arrays: Sequence[Any]) -> Sequence[Any]:
     ]
     kept = tuple(every if costly else axes for costly, axes in zip(is_costly, kernel.kept))
     params = {**step.eqn.params, "kernel": KernelView(dataclasses.replace(kernel, kept=kept))}
-    with _meshes.mesh_of(step.eqn):
+    with meshes.mesh_of(step.eqn):
         results = step.eqn.primitive.bind(*arrays, **params)
         return [
             jnp.sum(result, axes) if costly else result

@@ -8,12 +8,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from jaxstencil._base.sizes import ceil_div
 from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.wavefront.layout import LINE
 from jaxstencil._lowering.llvm.wavefront.tile import Cell, Tile
 from jaxstencil._lowering.llvm.wavefront.transfers import row_of
-from jaxstencil._sizes import ceil_div
 
 _LINES_PER_TRIP = 4
 

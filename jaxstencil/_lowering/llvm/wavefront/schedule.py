@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from jaxstencil._base.sizes import ceil_div, round_up
+from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._lowering.llvm import host
 from jaxstencil._lowering.llvm.wavefront.layout import SHARED_CACHE, Geometry, Layout
-from jaxstencil._sizes import ceil_div, round_up
-from jaxstencil._unsupported import Unsupported
 
 _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MOST_SCRATCH = 64 << 20

@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from jaxstencil._base.sizes import round_up
 from jaxstencil._kernel.kernel import Point, Position, Within
 from jaxstencil._lowering.llvm import host
 from jaxstencil._lowering.llvm.builder import I32, Int
@@ -18,7 +19,6 @@ from jaxstencil._lowering.llvm.wavefront.layout import Geometry
 from jaxstencil._lowering.llvm.wavefront.tile import Box, Tile
 from jaxstencil._lowering.pipeline.model import Cell, Field, nodes_of
 from jaxstencil._lowering.scalar.program import BOOL, Node, labels
-from jaxstencil._sizes import round_up
 
 
 class Stage:
