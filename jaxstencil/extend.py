@@ -2,7 +2,7 @@
 
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._conformance.check import check_backend
-from jaxstencil._kernel.kernel_view import KernelView as Kernel
+from jaxstencil._ir.kernel_view import KernelView as Kernel
 from jaxstencil._lowering.operations import register_decomposition, register_op
 from jaxstencil._lowering.registry import get_lowering, register_lowering
 from jaxstencil._primitives.as_strided import as_strided_p

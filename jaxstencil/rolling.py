@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from jaxstencil._kernel.statistics import Extreme, Spread, Sum
+from jaxstencil._ir.statistics import Extreme, Spread, Sum
 from jaxstencil._views.rolling import checked_ddof, roll
 
 __all__ = ["max", "mean", "min", "std", "sum", "var"]

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstencil._base.sizes import ceil_div
-from jaxstencil._kernel.control.varying import as_local
-from jaxstencil._kernel.loop import Loop
+from jaxstencil._ir.control.varying import as_local
+from jaxstencil._ir.loop import Loop
 
 # `run(count, carry, xs, loop)` gives the last carry and the ys.
 Run = Callable[[Any, Sequence[Any], Sequence[Any], Loop], tuple[list[Any], list[Any]]]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.layout import Layout
 
 
 class Loop(NamedTuple):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.layout import Layout
 
 
 def index_dtype(length: int) -> np.dtype:

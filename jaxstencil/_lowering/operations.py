@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from jax.extend import core
 
-import jaxstencil._lowering.scalar  # noqa: F401
-from jaxstencil._lowering.scalar import tables
-from jaxstencil._lowering.scalar.tables import Rule
+import jaxstencil._compiler.scalar  # noqa: F401
+from jaxstencil._ir import tables
+from jaxstencil._ir.tables import Rule
 
 
 def register_op(backend: str, jax_primitive: core.Primitive, rule: Rule) -> None:

@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from jaxstencil._base import compat, meshes
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._kernel.placement import backend_name
+from jaxstencil._ir.placement import backend_name
 
 Rule = Callable[..., Any]
 

@@ -17,14 +17,14 @@ from jax.extend import core
 
 from jaxstencil._arguments.checks import check_function
 from jaxstencil._base import meshes
-from jaxstencil._kernel import jaxprs
-from jaxstencil._kernel.control import derive
-from jaxstencil._kernel.control.flow import MOST_TRIPS, While
-from jaxstencil._kernel.control.lanes import Lanes
-from jaxstencil._kernel.jaxprs import Jaxpr, call
+from jaxstencil._ir import jaxprs
+from jaxstencil._ir.control.flow import MOST_TRIPS, While
+from jaxstencil._ir.control.lanes import Lanes
+from jaxstencil._ir.jaxprs import Jaxpr, call
 from jaxstencil._lowering import registry
 from jaxstencil._masks.rewrite import call_rewritten, rewrite
 from jaxstencil._primitives.masked import masked_while_p
+from jaxstencil._transforms.control import derive
 
 T = TypeVar("T")
 

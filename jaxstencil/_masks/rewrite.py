@@ -13,17 +13,16 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxstencil import _movement
 from jaxstencil._base import compat
-from jaxstencil._kernel import jaxprs
-from jaxstencil._kernel.control import graphs
-from jaxstencil._kernel.control.flow import MASKED, Flow, Switch, While
-from jaxstencil._kernel.control.lanes import Lanes
-from jaxstencil._kernel.jaxprs import Jaxpr, split
+from jaxstencil._ir import jaxprs, movement
+from jaxstencil._ir.control import graphs
+from jaxstencil._ir.control.flow import MASKED, Flow, Switch, While
+from jaxstencil._ir.control.lanes import Lanes
+from jaxstencil._ir.jaxprs import Jaxpr, split
 from jaxstencil._primitives.masked import masked_switch_p, masked_while_p
 
 # These batch the jaxprs in their parameters with the rules of the primitives in them.
-_TRANSPARENT = _movement.names(
+_TRANSPARENT = movement.names(
     """call closed_call cond custom_jvp_call custom_linear_solve custom_vjp_call eval_jaxpr jit
     remat2 scan shard_map steps while"""
 )

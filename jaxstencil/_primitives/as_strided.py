@@ -24,7 +24,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from jaxstencil._base import meshes
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.layout import Layout
 from jaxstencil._lowering import built_in, registry
 from jaxstencil._primitives import batch_axes
 from jaxstencil._primitives.tangents import zero_tangent

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching
 
-from jaxstencil._kernel.statistics import Extreme, Spread, Sum, Total, from_pivot
+from jaxstencil._ir.statistics import Extreme, Spread, Sum, Total, from_pivot
 from jaxstencil._lowering import built_in, registry
 from jaxstencil._lowering.offsets import index_dtype
 from jaxstencil._lowering.xla import rolling as plain

@@ -10,18 +10,11 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from jaxstencil._base import compat, meshes
-from jaxstencil._kernel import recurrence_derivatives
-from jaxstencil._kernel.recurrence import (
-    Recurrence,
-    assemble,
-    batch,
-    lane_sharding,
-    size_of,
-    spread,
-)
+from jaxstencil._ir.recurrence import Recurrence, assemble, batch, lane_sharding, size_of, spread
 from jaxstencil._lowering import built_in, registry
 from jaxstencil._primitives.batch_axes import sharded_like
 from jaxstencil._primitives.tangents import is_nonzero, zero_tangent
+from jaxstencil._transforms import recurrence_derivatives
 
 scan_along_axis_p = registry.define_primitive("scan_along_axis")
 

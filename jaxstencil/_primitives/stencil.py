@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from jaxstencil._base import meshes
-from jaxstencil._kernel import adjoint, derive
-from jaxstencil._kernel.kernel import Kernel
-from jaxstencil._kernel.kernel_view import KernelView, on_kernel
-from jaxstencil._kernel.placement import Placed, Placement, backend_name, without_types
+from jaxstencil._ir.kernel import Kernel
+from jaxstencil._ir.kernel_view import KernelView, on_kernel
+from jaxstencil._ir.placement import Placed, Placement, backend_name, without_types
 from jaxstencil._lowering import built_in, registry
 from jaxstencil._primitives.batch_axes import mapped_first
 from jaxstencil._primitives.sharded import stencil as sharded
 from jaxstencil._primitives.tangents import is_nonzero, zero_tangent
+from jaxstencil._transforms import adjoint, derive
 
 stencil_p = registry.define_primitive("stencil")
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._kernel.recurrence import Domain, Layout
+from jaxstencil._ir.recurrence import Domain, Layout
 
 Shape = tuple[int, ...]
 

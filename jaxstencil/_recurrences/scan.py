@@ -12,7 +12,7 @@ import numpy as np
 from jaxstencil._arguments.arrays import as_array_if_data
 from jaxstencil._arguments.checks import check_function, static_int
 from jaxstencil._arguments.compiled import jit_per_function
-from jaxstencil._kernel.recurrence import Domain, assemble
+from jaxstencil._ir.recurrence import Domain, assemble
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.scan_along_axis import apply_recurrence, scan_along_axis_p
 from jaxstencil._recurrences import lanes

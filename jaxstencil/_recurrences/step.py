@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil import _graph
 from jaxstencil._base import compat
-from jaxstencil._graph import Value
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import Value
 from jaxstencil._recurrences import lanes
 
 # Closed-over arrays up to this size are compiled in, so that a factor of 1 in a matrix is free.
@@ -128,7 +128,7 @@ def _promoted(update: Any, state: Any) -> Any:
 
 def _as_graph(jaxpr: Any) -> tuple[list[Value], list[Any]]:
     """The results of a step, and the closed-over values that have become further inputs."""
-    inputs, results = _graph.as_graph(jaxpr)
+    inputs, results = graph.as_graph(jaxpr)
     closed_over: list[Any] = []
 
     def hoisted(value: Value) -> Value:
@@ -138,4 +138,4 @@ def _as_graph(jaxpr: Any) -> tuple[list[Value], list[Any]]:
         closed_over.append(value.constant)
         return Value(value.aval, label=len(inputs) + len(closed_over) - 1)
 
-    return _graph.with_constants(results, hoisted), closed_over
+    return graph.with_constants(results, hoisted), closed_over

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstencil import _graph
 from jaxstencil._base import compat, meshes
+from jaxstencil._ir import graph
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +59,8 @@ def trace(ends: Callable[[Any], Any], example: Any) -> Predicate:
             f"ends must return one bool for an item, got {got}. Compare or reduce it, as in "
             "`item['done'] != 0`."
         )
-    inputs, (output,) = _graph.as_graph(jaxpr)
-    needed = _graph.ancestors([output])
+    inputs, (output,) = graph.as_graph(jaxpr)
+    needed = graph.ancestors([output])
     constants = [value for value in needed if value.step is None and value.label is None]
     numbers = {value: i for i, value in enumerate([*inputs, *constants])}
     operations = []
@@ -73,6 +73,6 @@ def trace(ends: Callable[[Any], Any], example: Any) -> Predicate:
     return Predicate(list(map(_array, constants)), tuple(operations), numbers[output])
 
 
-def _array(value: _graph.Value) -> Any:
+def _array(value: graph.Value) -> Any:
     is_jax = isinstance(value.constant, jax.Array)
     return value.constant if is_jax else np.array(value.constant, value.aval.dtype)

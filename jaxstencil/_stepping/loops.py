@@ -12,7 +12,7 @@ from jax.extend import core
 
 from jaxstencil._arguments.checks import check_function
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._kernel.loop import Loop
+from jaxstencil._ir.loop import Loop
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.sharded import steps as sharded
 from jaxstencil._primitives.steps.primitive import BINDERS, row_of, run_jaxpr, steps_p, trace_step

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil import _graph
 from jaxstencil._arguments.arrays import holds_keys, kind_of
 from jaxstencil._base import compat
-from jaxstencil._graph import Value
-from jaxstencil._kernel.extension import source_index
-from jaxstencil._kernel.guard import evaluate_guarded
-from jaxstencil._kernel.kernel import (
+from jaxstencil._ir import graph
+from jaxstencil._ir.extension import source_index
+from jaxstencil._ir.graph import Value
+from jaxstencil._ir.guard import evaluate_guarded
+from jaxstencil._ir.kernel import (
     ZERO_FILL,
     Extension,
     Kernel,
@@ -93,7 +93,7 @@ class _Assembler:
                 return read(Position((self.geometry.span(self.captured.axes[value.label.axis]),)))
             return self._window_value(read, value.label)
 
-        results = _graph.evaluate(
+        results = graph.evaluate(
             self.captured.body, leaf, constant=lambda value: self._whole(read, value.constant)
         )
         dtypes = [self.options.dtype or value.aval.dtype for value in self.captured.body]

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil import _graph
 from jaxstencil._arguments.arrays import holds_keys
 from jaxstencil._base import compat
+from jaxstencil._ir import graph
 from jaxstencil._trace.fields import Field
 from jaxstencil._trace.hoist import Halo, WindowRead, hoist_reads
 from jaxstencil._trace.options import Options
@@ -49,7 +49,7 @@ class Captured:
     fields: list[Field]
     windows: list[Window]
     axes: tuple[int, ...]
-    body: list[_graph.Value]
+    body: list[graph.Value]
     result_tree: Any
     reaches: list[Halo]
     halo: Halo
@@ -80,7 +80,7 @@ def capture(
             "named axes outside the stencil, and pass values in or out."
         )
     body, reads = hoist_reads(jaxpr, neighborhood)
-    for value in _graph.inputs_of(body):
+    for value in graph.inputs_of(body):
         if not any(value.label.window is window for window in windows):
             raise TypeError(
                 f"This kernel reads window `{value.label.window.name}` of another stencil. Index "

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jaxstencil import _graph
-from jaxstencil._kernel.kernel import Kernel
-from jaxstencil._kernel.kernel_view import KernelView
+from jaxstencil._ir import graph
+from jaxstencil._ir.kernel import Kernel
+from jaxstencil._ir.kernel_view import KernelView
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.stencil import stencil_p
 from jaxstencil._trace.capture import Captured
@@ -18,7 +18,7 @@ _MOST_TAPS_SHOWN = 32
 
 def explanation(captured: Captured, kernel: Kernel, operands: Sequence[Any], backend: str) -> str:
     """Must be called while tracing, since it tries the lowering rules on `operands`."""
-    reads = [v.label for v in _graph.inputs_of(captured.body) if isinstance(v.label, WindowRead)]
+    reads = [v.label for v in graph.inputs_of(captured.body) if isinstance(v.label, WindowRead)]
     taps = [_as_written(read) for read in reads[:_MOST_TAPS_SHOWN]]
     if len(reads) > len(taps):
         taps.append(f"and {len(reads) - len(taps)} more")

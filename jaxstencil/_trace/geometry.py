@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from jaxstencil._base.sizes import ceil_div
-from jaxstencil._kernel.kernel import Span
+from jaxstencil._ir.kernel import Span
 from jaxstencil._trace import boundary as boundaries
 from jaxstencil._trace.boundary import Sides
 from jaxstencil._trace.capture import Captured

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _graph
 from jaxstencil._base import compat
+from jaxstencil._ir import graph
 from jaxstencil._trace import window as windows
 from jaxstencil._trace.window import Window, position_p, tap_p
 
@@ -42,13 +42,11 @@ class PositionRead:
 
 def hoist_reads(
     jaxpr: core.ClosedJaxpr, neighborhood: Halo | None
-) -> tuple[list[_graph.Value], list[WindowRead]]:
+) -> tuple[list[graph.Value], list[WindowRead]]:
     """The kernel as a graph on `WindowRead`s and `PositionRead`s, and every read, used or not."""
-    folds = any(_graph.contains(eqn, _has_computed_offset) for eqn in jaxpr.jaxpr.eqns)
+    folds = any(graph.contains(eqn, _has_computed_offset) for eqn in jaxpr.jaxpr.eqns)
     reads: dict[WindowRead, None] = {}
-    body = _graph.trace(
-        lambda request: _Hoister(request, neighborhood, folds, reads).run(jaxpr, [])
-    )
+    body = graph.trace(lambda request: _Hoister(request, neighborhood, folds, reads).run(jaxpr, []))
     return body, list(reads)
 
 
@@ -66,7 +64,7 @@ def _is_known(x: Any) -> bool:
 
 @dataclasses.dataclass
 class _Hoister:
-    request: _graph.Request
+    request: graph.Request
     neighborhood: Halo | None
     folds_constants: bool
     reads: dict[WindowRead, None]
@@ -91,7 +89,7 @@ class _Hoister:
             return [self.request(PositionRead(**eqn.params), eqn.outvars[0].aval)]
         if (callee := compat.called_jaxpr(eqn)) is not None:
             return self.run(callee, arguments)
-        if _graph.contains(eqn, _reads_window):
+        if graph.contains(eqn, _reads_window):
             return self._rebuild(eqn, arguments)
         if self.folds_constants and not eqn.effects and all(map(_is_known, arguments)):
             with jax.core.eval_context():
@@ -139,7 +137,7 @@ class _Hoister:
             return carry + [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
         # Unrolling turns a loop counter into constant offsets.
         fits = self.unrolled + length <= windows.MOST_WINDOW_CELLS
-        if not (fits and _graph.contains(eqn, _has_computed_offset)):
+        if not (fits and graph.contains(eqn, _has_computed_offset)):
             carry, ys = lax.scan(step, carry, xs, length, reverse=reverse)
             return carry + ys
         self.unrolled += length

@@ -10,8 +10,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxstencil._arguments.checks import check_function
-from jaxstencil._kernel.kernel import Kernel
-from jaxstencil._kernel.placement import Placed, Placement
+from jaxstencil._ir.kernel import Kernel
+from jaxstencil._ir.placement import Placed, Placement
 from jaxstencil._primitives.stencil import apply_kernel
 
 # JAX keys its caches on this, so a function that was jitted outside `shard` is traced again inside.

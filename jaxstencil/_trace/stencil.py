@@ -15,7 +15,7 @@ import numpy as np
 from jaxstencil._arguments.arrays import as_array_if_data
 from jaxstencil._arguments.static import Static, unwrap_static, wrap_static
 from jaxstencil._base import meshes
-from jaxstencil._kernel.kernel import Kernel
+from jaxstencil._ir.kernel import Kernel
 from jaxstencil._lowering import registry
 from jaxstencil._primitives.stencil import stencil_p
 from jaxstencil._trace import sharding

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxstencil._arguments.checks import static_int, static_ints
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.layout import Layout
 
 
 def as_array(x: Any, name: str = "x") -> Any:

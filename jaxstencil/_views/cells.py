@@ -13,8 +13,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil import _graph, _movement
-from jaxstencil._graph import Step
+from jaxstencil._ir import graph, movement
+from jaxstencil._ir.graph import Step
 
 Labels = tuple[int | None, ...]
 # For each dimension of the result along which an operation is a map, that dimension in each
@@ -22,7 +22,7 @@ Labels = tuple[int | None, ...]
 _Sources = dict[int, Sequence[int | None]]
 
 REDUCTIONS = frozenset(f"reduce_{name}" for name in "and max min or prod sum xor".split())
-_ELEMENTWISE = _movement.ELEMENTWISE | set(
+_ELEMENTWISE = movement.ELEMENTWISE | set(
     """bessel_i0e bessel_i1e clz copy digamma eq_to erf_inv igamma igammac le_to lgamma
     lt_to name nextafter polygamma population_count pvary reduce_precision
     regularized_incomplete_beta zeta""".split()
@@ -80,7 +80,7 @@ def at_cell(step: Step, labels: Labels, arrays: Sequence[Any]) -> list[Any]:
 def rebound(step: Step, arrays: Sequence[Any], **changes: Any) -> list[Any]:
     changes |= {name: None for name in ("sharding", "out_sharding") if name in step.eqn.params}
     eqn = step.eqn.replace(params=step.eqn.params | changes)
-    return list(_graph.bind_step(Step(eqn, step.inputs), arrays))
+    return list(graph.bind_step(Step(eqn, step.inputs), arrays))
 
 
 def _dims(labels: Labels) -> list[int]:

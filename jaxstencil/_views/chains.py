@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil import _graph, _movement
 from jaxstencil._base import compat
-from jaxstencil._graph import Step, Value
-from jaxstencil._kernel.compose import compose
-from jaxstencil._kernel.kernel import ZERO_FILL, Kernel, Reader, Span, Tap, make_kernel, trace_body
-from jaxstencil._kernel.kernel_view import kernel_of
+from jaxstencil._compiler.compose import compose
+from jaxstencil._ir import graph, movement
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.kernel import ZERO_FILL, Kernel, Reader, Span, Tap, make_kernel, trace_body
+from jaxstencil._ir.kernel_view import kernel_of
 from jaxstencil._primitives.stencil import apply_kernel, stencil_p
 from jaxstencil._views.derivatives import differentiated_as
 from jaxstencil._views.program import Program, Replacement, typed_like
@@ -70,7 +70,7 @@ class Chains:
         def apart(arrays: Sequence[Any]) -> list[Any]:
             results = root.new_results()
             known = dict(zip(inputs, arrays))
-            return _graph.evaluate(results, known.get, known=known)
+            return graph.evaluate(results, known.get, known=known)
 
         # An adjoint would repeat the whole merged body at each tap, and the discarded cells too.
         return Replacement(inputs, lambda *xs: differentiated_as(lambda *_: apart, merged, xs))
@@ -110,7 +110,7 @@ class Chains:
                 x: read(Tap(tuple(map(Span, range(x.aval.ndim))), i))
                 for i, x in enumerate(operands)
             }
-            return _graph.evaluate([Value(aval, step)], known.get, known=known, apply=_on_scalars)
+            return graph.evaluate([Value(aval, step)], known.get, known=known, apply=_on_scalars)
 
         with compat.ignoring_varying_axes():
             traced = trace_body([x.aval for x in operands], body)
@@ -139,7 +139,7 @@ def _is_literal(value: Value) -> bool:
 
 
 def _is_pointwise(step: Step) -> bool:
-    if step.name not in _movement.ELEMENTWISE and step.name != "broadcast_in_dim":
+    if step.name not in movement.ELEMENTWISE and step.name != "broadcast_in_dim":
         return False
     (result,), avals = step.avals, [value.aval for value in step.inputs]
     return (
@@ -153,4 +153,4 @@ def _is_pointwise(step: Step) -> bool:
 def _on_scalars(step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
     if step.name == "broadcast_in_dim":
         return [lax.convert_element_type(arguments[0], step.avals[0].dtype)]
-    return _graph.bind_step(step, arguments)
+    return graph.bind_step(step, arguments)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxstencil._kernel.jaxprs import of_some
+from jaxstencil._ir.jaxprs import of_some
 
 Run = Callable[[Sequence[Any]], list[Any]]
 

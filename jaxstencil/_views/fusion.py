@@ -9,12 +9,11 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxstencil import _graph
 from jaxstencil._arguments.checks import check_function
 from jaxstencil._arguments.static import unwrap_static, wrap_static
 from jaxstencil._base import compat
-from jaxstencil._graph import Value
-from jaxstencil._kernel import jaxprs
+from jaxstencil._ir import graph, jaxprs
+from jaxstencil._ir.graph import Value
 from jaxstencil._primitives.as_strided import as_strided_p
 from jaxstencil._primitives.stencil import stencil_p
 from jaxstencil._views.chains import Chains
@@ -69,7 +68,7 @@ def _run(jaxpr: core.ClosedJaxpr, *arrays: Any) -> list[Any]:
 def _rewritten(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """The body of a loop, a branch or a checkpoint."""
     is_fusible = lambda eqn: eqn.primitive in (as_strided_p, stencil_p)
-    if not any(_graph.contains(eqn, is_fusible) for eqn in jaxpr.jaxpr.eqns):
+    if not any(graph.contains(eqn, is_fusible) for eqn in jaxpr.jaxpr.eqns):
         return jaxpr
     new = jax.make_jaxpr(functools.partial(_run, jaxpr))(*jaxpr.in_avals)
     # The equation that holds a body has no operands to pass new constants in.

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxstencil._graph import Step, Value
+from jaxstencil._ir.graph import Step, Value
 
 
 def as_batched(step: Step) -> tuple[Callable[..., Any], list[Value]] | None:

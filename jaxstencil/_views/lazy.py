@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil._graph import Step, Value
-from jaxstencil._kernel.kernel import Span
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.kernel import Span
+from jaxstencil._ir.layout import Layout
 from jaxstencil._lowering import offsets
 from jaxstencil._lowering.xla import as_strided as plain
 from jaxstencil._primitives import as_strided

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxstencil._arguments.checks import check_function, static_ints
 from jaxstencil._arguments.compiled import jit_per_function
-from jaxstencil._kernel.kernel import Span
+from jaxstencil._ir.kernel import Span
 from jaxstencil._views import arguments
 from jaxstencil._views.tiles import Windows
 from jaxstencil._views.windows import map_windows

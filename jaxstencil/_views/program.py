@@ -9,9 +9,9 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxstencil import _graph
 from jaxstencil._base import compat, meshes
-from jaxstencil._graph import Step, Value
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import Step, Value
 from jaxstencil._primitives.batch_axes import sharded_like
 
 
@@ -70,7 +70,7 @@ class Program:
                 self._ordered[Step(eqn, tuple(arguments))] = None
             else:
                 results = self._expand(eqn, arguments)
-                made = _graph.ancestors(results, stop=set(arguments))
+                made = graph.ancestors(results, stop=set(arguments))
                 self._ordered.update((value.step, None) for value in made if value.step)
             env.update(zip(eqn.outvars, results))
         return list(map(value_of, inner.outvars))
@@ -91,6 +91,6 @@ def _is_plain_call(eqn: core.JaxprEqn) -> bool:
 def _unchanged(step: Step) -> Replacement:
     def run(*arrays: Any) -> Sequence[Any]:
         with step.eqn.ctx.manager:
-            return _graph.bind_step(step, arrays)
+            return graph.bind_step(step, arrays)
 
     return Replacement(step.inputs, run)

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _graph
-from jaxstencil._graph import Step, Value
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import Step, Value
 from jaxstencil._primitives.as_strided import as_strided_p, strided_add_p
 from jaxstencil._views import cells, gathers
 from jaxstencil._views.cells import Labels
@@ -132,9 +132,9 @@ class Reductions:
     def _traced(self, fun: Callable[..., Any], inputs: Sequence[Value]) -> list[Value]:
         jaxpr = jax.make_jaxpr(fun)(*(value.aval for value in inputs))
         add = lambda step, arguments: self._added(step.eqn, arguments)
-        outputs = _graph.from_jaxpr(jaxpr, inputs)
+        outputs = graph.from_jaxpr(jaxpr, inputs)
         known = {value: value for value in inputs}
-        return _graph.evaluate(outputs, known.get, known=known, constant=lambda v: v, apply=add)
+        return graph.evaluate(outputs, known.get, known=known, constant=lambda v: v, apply=add)
 
     def _added(self, eqn: core.JaxprEqn, inputs: Sequence[Value]) -> list[Value]:
         step = Step(eqn, tuple(inputs))

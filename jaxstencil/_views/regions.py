@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxstencil import _graph
 from jaxstencil._base import compat
-from jaxstencil._graph import Step, Value
-from jaxstencil._kernel.jaxprs import of_some
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.jaxprs import of_some
 from jaxstencil._views import cells
 from jaxstencil._views.cells import Labels
 
@@ -29,7 +29,7 @@ class Region:
         wanted: dict[Value, dict[Labels, None]] = collections.defaultdict(dict)
         for value, labels in outputs:
             wanted[value][labels] = None
-        for value in reversed(_graph.ancestors(wanted)):
+        for value in reversed(graph.ancestors(wanted)):
             for labels in wanted.get(value, ()):
                 step, operands = value.step, None
                 if step is not None and not step.eqn.effects and enters(value, labels):
@@ -63,7 +63,7 @@ def has_labels(labels: Labels) -> bool:
 
 def _at_cell(step: Step, labels: Labels, arrays: Sequence[Any]) -> Sequence[Any]:
     if not has_labels(labels):
-        return _graph.bind_step(step, arrays)
+        return graph.bind_step(step, arrays)
     apply = _custom_at_cell if step.name == "custom_jvp_call" else cells.at_cell
     return apply(step, labels, arrays)
 
@@ -85,7 +85,7 @@ def _operand_labels(step: Step, labels: Labels) -> list[Labels] | None:
 
 
 def _whole_region(jaxpr: Any, labels: Labels) -> Region:
-    outputs = [(value, labels) for value in _graph.as_graph(jaxpr)[1]]
+    outputs = [(value, labels) for value in graph.as_graph(jaxpr)[1]]
     return Region(outputs, lambda value, labels: True)
 
 
@@ -109,7 +109,7 @@ def _custom_at_cell(step: Step, labels: Labels, arrays: Sequence[Any]) -> list[A
         return region.at_cell([leaf(*each) for each in region.leaves])
 
     def whole_rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        call = of_some(lambda arrays: list(_graph.bind_step(step, arrays)), primals, moving)
+        call = of_some(lambda arrays: list(graph.bind_step(step, arrays)), primals, moving)
         return jax.jvp(call, [primals[i] for i in moving], tangents)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxstencil import _graph, _movement
-from jaxstencil._graph import Step, Value
-from jaxstencil._kernel.kernel import Span, Tap
-from jaxstencil._kernel.statistics import Extreme, Total
+from jaxstencil._ir import graph, movement
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.kernel import Span, Tap
+from jaxstencil._ir.statistics import Extreme, Total
 from jaxstencil._primitives.batch_axes import whole_along
 from jaxstencil._primitives.rolling import rolling_p
 
@@ -28,7 +28,7 @@ def rolled(
 ) -> tuple[list[Value], list[Any]]:
     """The same body, reading the reductions that have these names from further arrays."""
     arrays, replaced = list(arrays), {}
-    for value in _graph.ancestors(body):
+    for value in graph.ancestors(body):
         if value.step is None or value.step.name not in names or value.aval.shape:
             continue
         if spans := _rollable_spans(value.step.inputs[0], arrays):
@@ -36,15 +36,13 @@ def rolled(
             replaced[value] = Value(value.aval, label=point)
             arrays.append(_roll(value.step, spans, shape, arrays))
     same = lambda value: value
-    return _graph.evaluate(
-        body, same, known=replaced, constant=same, apply=_graph.copy_step
-    ), arrays
+    return graph.evaluate(body, same, known=replaced, constant=same, apply=graph.copy_step), arrays
 
 
 def _rollable_spans(terms: Value, arrays: Sequence[Any]) -> tuple[Span, ...] | None:
     """The window, if each of the terms is the same function of its own element."""
     found = set()
-    for value in _graph.ancestors([terms]):
+    for value in graph.ancestors([terms]):
         if value.label is not None and value.label.spans:
             spans = value.label.spans
             if (
@@ -61,14 +59,14 @@ def _rollable_spans(terms: Value, arrays: Sequence[Any]) -> tuple[Span, ...] | N
     has_gaps = any(span.spacing != 1 or span.stride > (span.size or 1) for span in spans)
     overlap = math.prod((span.size or 1) / span.stride for span in spans)
     # A scalar that comes from the window, such as its mean, differs from cell to cell.
-    scalars = [value for value in _graph.ancestors([terms]) if not value.aval.shape]
-    varies = any(value.label.spans for value in _graph.inputs_of(scalars))
+    scalars = [value for value in graph.ancestors([terms]) if not value.aval.shape]
+    varies = any(value.label.spans for value in graph.inputs_of(scalars))
     return None if has_gaps or varies or overlap < _LEAST_OVERLAP else spans
 
 
 def _treats_elements_alike(step: Step) -> bool:
     is_filled = step.name == "broadcast_in_dim" and not step.inputs[0].aval.shape
-    return is_filled or step.name in _movement.ELEMENTWISE or step.name == "pvary"
+    return is_filled or step.name in movement.ELEMENTWISE or step.name == "pvary"
 
 
 def _roll(step: Step, spans: Sequence[Span], shape: Sequence[int], arrays: Sequence[Any]) -> Any:
@@ -83,15 +81,15 @@ def _roll(step: Step, spans: Sequence[Span], shape: Sequence[int], arrays: Seque
 
     def apply(step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
         if not step.avals[0].shape:
-            return _graph.bind_step(step, arguments)
+            return graph.bind_step(step, arguments)
         if step.name == "broadcast_in_dim":
             return arguments
         like = next((x for x in arguments if np.ndim(x)), None)
         if step.name == "select_n" and like is not None:
             arguments = [x if np.ndim(x) else _filled(like, x) for x in arguments]
-        return _graph.bind_step(step, arguments)
+        return graph.bind_step(step, arguments)
 
-    (result,) = _graph.evaluate(step.inputs, leaf, apply=apply)
+    (result,) = graph.evaluate(step.inputs, leaf, apply=apply)
     for axis, span in enumerate(spans):
         if (size := span.size or 1) > 1:
             # With a `min_count` of the whole window, a NaN spreads as it does in `jnp.max`.

@@ -12,7 +12,7 @@ from jax.extend import core
 from jaxstencil._arguments.arrays import kind_of
 from jaxstencil._arguments.checks import static_ints
 from jaxstencil._base.sizes import ceil_div
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.layout import Layout
 from jaxstencil._lowering import registry
 from jaxstencil._primitives import as_strided as primitives
 from jaxstencil._primitives.batch_axes import sharded_like, whole_after

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil._kernel.kernel import Span
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.kernel import Span
+from jaxstencil._ir.layout import Layout
 from jaxstencil._lowering.offsets import index_dtype
 from jaxstencil._primitives import as_strided
 from jaxstencil._primitives.batch_axes import whole_along

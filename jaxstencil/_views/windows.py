@@ -18,11 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxstencil import _graph, _movement
 from jaxstencil._base import compat, meshes
-from jaxstencil._graph import Step, Value
-from jaxstencil._kernel.jaxprs import of_some
-from jaxstencil._kernel.kernel import ZERO_FILL, Reader, Tap, make_kernel, trace_body
+from jaxstencil._ir import graph, movement
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.jaxprs import of_some
+from jaxstencil._ir.kernel import ZERO_FILL, Reader, Tap, make_kernel, trace_body
 from jaxstencil._primitives.stencil import apply_kernel, stencil_p
 from jaxstencil._views import running, tiles
 from jaxstencil._views.derivatives import Run, differentiated_as
@@ -32,7 +32,7 @@ from jaxstencil._views.tiles import CellFunction, Windows
 _ALWAYS_UNROLLED = 256
 _MOST_UNROLLED = 4096
 _WORK_THAT_REPAYS = 1 << 27
-_SIMPLE = _movement.ELEMENTWISE | set(
+_SIMPLE = movement.ELEMENTWISE | set(
     """argmax argmin custom_jvp_call dot_general iota pvary reduce_and reduce_max
     reduce_min reduce_or reduce_prod reduce_sum""".split()
 )
@@ -51,8 +51,8 @@ def map_windows(fun: CellFunction, shape: Sequence[int], sources: Sequence[Windo
         return tiles.by_tiles(core.jaxpr_as_fun(jaxpr), shape, sources, width)
     body, arrays = _as_graph(jaxpr, sources)
     body, arrays = running.rolled(body, shape, arrays, running.SUMS)
-    used = sorted({value.label.operand for value in _graph.inputs_of(body)})
-    body = _graph.relabel(body, lambda tap: Tap(tap.spans, used.index(tap.operand)))
+    used = sorted({value.label.operand for value in graph.inputs_of(body)})
+    body = graph.relabel(body, lambda tap: Tap(tap.spans, used.index(tap.operand)))
     mapped = _Map(tuple(shape), body)
     return differentiated_as(mapped.differentiable, mapped.values, [arrays[i] for i in used])
 
@@ -70,7 +70,7 @@ def _as_graph(jaxpr: core.ClosedJaxpr, sources: Sequence[Windows]) -> tuple[list
         arrays.append(value.constant)
         return Value(value.aval, label=Tap((), len(arrays) - 1))
 
-    return _graph.with_constants(_graph.from_jaxpr(jaxpr, inputs), hoisted), arrays
+    return graph.with_constants(graph.from_jaxpr(jaxpr, inputs), hoisted), arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,25 +93,25 @@ class _Map:
 
     @functools.cached_property
     def width(self) -> int:
-        return max([1, *(value.aval.size for value in _graph.ancestors(self.body))])
+        return max([1, *(value.aval.size for value in graph.ancestors(self.body))])
 
     def suits_stencil(self) -> bool:
-        values = _graph.ancestors(self.body)
+        values = graph.ancestors(self.body)
         if not all(map(_fits_kernel, values)):
             return False
         if self.width <= _ALWAYS_UNROLLED:
             return True
         names = {value.step.name for value in values if value.step}
-        is_simple = all(name in _SIMPLE or _movement.is_move(name) for name in names)
+        is_simple = all(name in _SIMPLE or movement.is_move(name) for name in names)
         repays = self.width * math.prod(self.shape) >= _WORK_THAT_REPAYS
         return is_simple and repays and self.width <= _MOST_UNROLLED
 
     def as_stencil(self, arrays: Sequence[Any]) -> list[Any]:
         def apply(step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
-            return arguments if step.name == "pvary" else _graph.bind_step(step, arguments)
+            return arguments if step.name == "pvary" else graph.bind_step(step, arguments)
 
         def body(read: Reader) -> list[Any]:
-            return _graph.evaluate(self.body, lambda value: read(value.label), apply=apply)
+            return graph.evaluate(self.body, lambda value: read(value.label), apply=apply)
 
         ranks = {tap.operand: len(tap.spans) for tap in self._taps()}
         extensions = [(ZERO_FILL,) * ranks.get(i, 0) for i in range(len(arrays))]
@@ -124,7 +124,7 @@ class _Map:
         sources = [Windows(jnp.asarray(arrays[tap.operand]), tap.spans) for tap in taps]
 
         def cell(*windows: Any) -> list[Any]:
-            return _graph.evaluate(self.body, lambda value: windows[taps.index(value.label)])
+            return graph.evaluate(self.body, lambda value: windows[taps.index(value.label)])
 
         if not any(tap.spans for tap in taps):
             results = cell(*(source.array for source in sources))
@@ -132,7 +132,7 @@ class _Map:
         return tiles.by_tiles(cell, self.shape, sources, self.width)
 
     def _taps(self) -> list[Tap]:
-        return [value.label for value in _graph.inputs_of(self.body)]
+        return [value.label for value in graph.inputs_of(self.body)]
 
     def _adjoint_stores_much(self, fun: Any, points: Sequence[Any]) -> bool:
         def pullback(*points: Any) -> Any:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxstencil as js
-from jaxstencil._kernel import jaxprs
+from jaxstencil._ir import jaxprs
 from tests.views.test_view_moving import assert_same_with_slopes, numbers
 from tests.views.test_view_strides import views
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxstencil as js
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.layout import Layout
 
 
 def places(shape, strides, offset):

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.layout import Layout
 from jaxstencil._lowering import offsets, registry
 from jaxstencil._lowering.copy_nest import Loop, Nest
 from jaxstencil._lowering.llvm import host, native

@@ -10,24 +10,16 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from jaxstencil import _movement
+from jaxstencil._compiler.scalar.scalarize import Scalarizer
+from jaxstencil._ir import movement, tables
+from jaxstencil._ir.program import ACTIVE, COMPARISONS, Node, count_operations, in_order, in_scope
 from jaxstencil._lowering.llvm.builder import Code, Variable, scalar_type
-from jaxstencil._lowering.scalar import tables
-from jaxstencil._lowering.scalar.program import (
-    ACTIVE,
-    COMPARISONS,
-    Node,
-    count_operations,
-    in_order,
-    in_scope,
-)
-from jaxstencil._lowering.scalar.scalarize import Scalarizer
 
 # LLVM's time grows faster than the size of a basic block. This many take several seconds.
 _MOST_OPERATIONS = 24_000
 
 # Operations that take the same time on any input, even what a finished lane goes on to compute.
-_STEADY = COMPARISONS | _movement.names(
+_STEADY = COMPARISONS | movement.names(
     "abs add and carried constant convert_element_type div max min mul neg not or select_n sqrt sub"
 )
 

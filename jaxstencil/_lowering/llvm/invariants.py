@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxstencil._base.sizes import ceil_div
+from jaxstencil._ir.program import ACTIVE, Node, in_order
 from jaxstencil._lowering.llvm.builder import I32
 from jaxstencil._lowering.llvm.emit import emit
 from jaxstencil._lowering.llvm.memory import Memory
-from jaxstencil._lowering.scalar.program import ACTIVE, Node, in_order
 
 # More than this would be spilled as whole vectors, so they are kept in memory as scalars.
 _MOST_IN_REGISTERS = 16

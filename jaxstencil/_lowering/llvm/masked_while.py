@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxstencil._base.sizes import ceil_div, floor_power_of_two
-from jaxstencil._kernel import jaxprs
-from jaxstencil._kernel.control.flow import Flow, Loop, Rewind
-from jaxstencil._kernel.control.lanes import Lanes
+from jaxstencil._compiler.scalar.masked_while import FlatFlow, lower_with
+from jaxstencil._ir import jaxprs
+from jaxstencil._ir.control.flow import Flow, Loop, Rewind
+from jaxstencil._ir.control.lanes import Lanes
+from jaxstencil._ir.program import Node, in_order
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.llvm import host, native
 from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.emit import check_size, emit_together
 from jaxstencil._lowering.llvm.invariants import Invariants
-from jaxstencil._lowering.scalar.masked_while import FlatFlow, lower_with
-from jaxstencil._lowering.scalar.program import Node, in_order
 
 # Trip counts are not known, so the work is sized as if there were this many.
 _TYPICAL_TRIPS = 64

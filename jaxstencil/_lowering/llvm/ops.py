@@ -13,10 +13,10 @@ import numpy as np
 from llvmlite import ir
 
 from jaxstencil._base import compat
+from jaxstencil._compiler.scalar import elementary
+from jaxstencil._ir.tables import add_op
 from jaxstencil._lowering.llvm.builder import I1, I32, scalar_type
 from jaxstencil._lowering.llvm.emit import Site
-from jaxstencil._lowering.scalar import elementary
-from jaxstencil._lowering.scalar.tables import add_op
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _C_FUNCTIONS = "acos acosh asin asinh atan atan2 atanh cbrt erf erfc lgamma nextafter"

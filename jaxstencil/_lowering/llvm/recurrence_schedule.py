@@ -6,9 +6,9 @@ import dataclasses
 import math
 
 from jaxstencil._base.sizes import ceil_div, floor_power_of_two
+from jaxstencil._compiler.scalar.recurrence import ScalarRecurrence
+from jaxstencil._ir.program import Node, in_order
 from jaxstencil._lowering.llvm import host, native
-from jaxstencil._lowering.scalar.program import Node, in_order
-from jaxstencil._lowering.scalar.recurrence import ScalarRecurrence
 
 CACHE_LINE = 64
 # A core finishes about this many independent operations in the time that one result takes.

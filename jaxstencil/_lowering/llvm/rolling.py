@@ -22,14 +22,14 @@ from llvmlite import ir
 
 from jaxstencil._base import compat
 from jaxstencil._base.sizes import ceil_div, floor_power_of_two
-from jaxstencil._kernel.statistics import Total
+from jaxstencil._compiler.scalar.arrays import from_list
+from jaxstencil._compiler.scalar.scalarize import Scalarizer
+from jaxstencil._ir.statistics import Total
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.llvm import host, native
 from jaxstencil._lowering.llvm.builder import I32, Code, Int, Variable, scalar_type
 from jaxstencil._lowering.llvm.emit import emit
 from jaxstencil._lowering.llvm.memory import Memory
-from jaxstencil._lowering.scalar.arrays import from_list
-from jaxstencil._lowering.scalar.scalarize import Scalarizer
 
 _WIDE = np.dtype(np.float64)
 _LONGEST_WHOLE_WINDOW = 4096

@@ -19,7 +19,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxstencil._base.sizes import ceil_div, round_up
-from jaxstencil._kernel.recurrence import Recurrence
+from jaxstencil._compiler.scalar.recurrence import Element, ScalarRecurrence, scalarize_recurrence
+from jaxstencil._ir.recurrence import Recurrence
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.llvm import native
 from jaxstencil._lowering.llvm.builder import Int
@@ -27,7 +28,6 @@ from jaxstencil._lowering.llvm.emit import check_size, emit
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.recurrence_schedule import CACHE_LINE, Schedule, schedule
 from jaxstencil._lowering.llvm.transpose import Tile
-from jaxstencil._lowering.scalar.recurrence import Element, ScalarRecurrence, scalarize_recurrence
 
 
 def lower(*arrays: Any, recurrence: Recurrence) -> list[Any]:

@@ -15,8 +15,10 @@ import jax
 from llvmlite import ir
 
 from jaxstencil._base.sizes import round_up
-from jaxstencil._kernel.kernel import Kernel, Point, Position, Span, Tap
-from jaxstencil._kernel.kernel_view import on_kernel
+from jaxstencil._compiler.scalar.stencil import ScalarKernel, points_of, scalarize_kernel
+from jaxstencil._ir.kernel import Kernel, Point, Position, Span, Tap
+from jaxstencil._ir.kernel_view import on_kernel
+from jaxstencil._ir.program import Node
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.llvm import native
 from jaxstencil._lowering.llvm.boundary import Line, both, has_source, source_index
@@ -27,8 +29,6 @@ from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.sweep_results import Results
 from jaxstencil._lowering.llvm.sweep_schedule import Sweep, schedule
 from jaxstencil._lowering.llvm.sweep_staging import RowCopy, Staging
-from jaxstencil._lowering.scalar.program import Node
-from jaxstencil._lowering.scalar.stencil import ScalarKernel, points_of, scalarize_kernel
 
 
 @on_kernel

@@ -8,16 +8,16 @@ from typing import Any
 from jax.extend import core
 
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._kernel.loop import Loop
+from jaxstencil._compiler.pipeline import build
+from jaxstencil._compiler.pipeline.roles import Roles
+from jaxstencil._ir.loop import Loop
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.llvm import host
 from jaxstencil._lowering.llvm.emit import check_size
 from jaxstencil._lowering.llvm.wavefront import passes, schedule
 from jaxstencil._lowering.llvm.wavefront.layout import Geometry
 from jaxstencil._lowering.llvm.wavefront.stage import Stage
-from jaxstencil._lowering.pipeline import build
-from jaxstencil._lowering.pipeline.roles import Roles
-from jaxstencil._lowering.pipeline.surround import run_fused
+from jaxstencil._lowering.surround import run_fused
 
 
 def lower(count: Any, *arrays: Any, jaxpr: core.ClosedJaxpr, loop: Loop) -> list[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxstencil._base.sizes import round_up
-from jaxstencil._kernel.kernel import Kernel
+from jaxstencil._ir.kernel import Kernel
 from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.native import Task

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxstencil._base.sizes import ceil_div
-from jaxstencil._kernel.kernel import Kernel, Span, Tap
+from jaxstencil._ir.kernel import Kernel, Span, Tap
 from jaxstencil._lowering.llvm import host, native
 
 _LONGEST_PIECE = 16384

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxstencil._base.sizes import ceil_div, round_up
-from jaxstencil._kernel.kernel import Point, Tap
+from jaxstencil._ir.kernel import Point, Tap
 from jaxstencil._lowering.llvm.boundary import Line, both
 from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.memory import Memory

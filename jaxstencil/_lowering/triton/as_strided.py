@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.layout import Layout
 from jaxstencil._lowering import offsets
 from jaxstencil._lowering.copy_nest import Nest
 from jaxstencil._lowering.triton import launch

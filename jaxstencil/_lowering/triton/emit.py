@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxstencil._lowering.scalar import tables
-from jaxstencil._lowering.scalar.program import ACTIVE, Node, count_operations, in_scope
-from jaxstencil._lowering.scalar.scalarize import Scalarizer
+from jaxstencil._compiler.scalar.scalarize import Scalarizer
+from jaxstencil._ir import tables
+from jaxstencil._ir.program import ACTIVE, Node, count_operations, in_scope
 from jaxstencil._lowering.triton.source import Code, Shape, Value
 
 # Triton's time grows faster than the size of a function. This many take about a minute.

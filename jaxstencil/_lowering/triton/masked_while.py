@@ -6,10 +6,10 @@ import functools
 from typing import Any
 
 from jaxstencil._base.sizes import ceil_div
-from jaxstencil._kernel.control.flow import Flow
-from jaxstencil._kernel.control.lanes import Lanes
-from jaxstencil._lowering.scalar.masked_while import FlatFlow, lower_with
-from jaxstencil._lowering.scalar.program import Node
+from jaxstencil._compiler.scalar.masked_while import FlatFlow, lower_with
+from jaxstencil._ir.control.flow import Flow
+from jaxstencil._ir.control.lanes import Lanes
+from jaxstencil._ir.program import Node
 from jaxstencil._lowering.triton import launch
 from jaxstencil._lowering.triton.emit import check_size, emit
 

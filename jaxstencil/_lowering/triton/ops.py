@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxstencil._base import compat
-from jaxstencil._lowering.scalar.tables import add_op
+from jaxstencil._ir.tables import add_op
 from jaxstencil._lowering.triton.emit import Site
 from jaxstencil._lowering.triton.source import Value
 

@@ -13,8 +13,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxstencil._kernel.kernel import Point, Tap
-from jaxstencil._lowering.scalar.program import Node, Program, in_order, labels
+from jaxstencil._ir.kernel import Point, Tap
+from jaxstencil._ir.program import Node, Program, in_order, labels
 
 _ASSOCIATIVE = frozenset({"add", "and", "max", "min", "mul", "or"})
 _FEWEST_TRIPS = 12

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxstencil._base.sizes import ceil_div
-from jaxstencil._kernel.recurrence import Recurrence
+from jaxstencil._compiler.scalar.recurrence import Element, ScalarRecurrence, scalarize_recurrence
+from jaxstencil._ir.recurrence import Recurrence
 from jaxstencil._lowering import registry
-from jaxstencil._lowering.scalar.recurrence import Element, ScalarRecurrence, scalarize_recurrence
 from jaxstencil._lowering.triton import launch
 from jaxstencil._lowering.triton.emit import check_size, emit
 from jaxstencil._lowering.triton.memory import Memory

@@ -18,11 +18,11 @@ import numpy as np
 
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._kernel.kernel import Kernel, Point, Tap, Within
-from jaxstencil._kernel.kernel_view import on_kernel
+from jaxstencil._compiler.scalar.stencil import points_of, scalarize_kernel
+from jaxstencil._ir.kernel import Kernel, Point, Tap, Within
+from jaxstencil._ir.kernel_view import on_kernel
+from jaxstencil._ir.program import Node, Program, labels
 from jaxstencil._lowering import registry
-from jaxstencil._lowering.scalar.program import Node, Program, labels
-from jaxstencil._lowering.scalar.stencil import points_of, scalarize_kernel
 from jaxstencil._lowering.triton import launch
 from jaxstencil._lowering.triton.emit import check_size, emit
 from jaxstencil._lowering.triton.memory import Memory, all_of

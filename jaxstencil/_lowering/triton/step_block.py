@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxstencil._kernel.kernel import Position, Within
-from jaxstencil._lowering.pipeline.model import Cell, Field, Operand, Parameter, nodes_of
-from jaxstencil._lowering.scalar.program import Node
+from jaxstencil._ir.kernel import Position, Within
+from jaxstencil._ir.pipeline import Cell, Field, Operand, Parameter, nodes_of
+from jaxstencil._ir.program import Node
 from jaxstencil._lowering.triton.boundary import source_index
 from jaxstencil._lowering.triton.emit import emit
 from jaxstencil._lowering.triton.launch import Block

@@ -7,8 +7,8 @@ import math
 
 from jaxstencil._base.sizes import ceil_div, floor_power_of_two, round_up
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._lowering.pipeline.model import Pipeline, cells_read, nodes_of
-from jaxstencil._lowering.pipeline.skew import Skew
+from jaxstencil._compiler.pipeline.skew import Skew
+from jaxstencil._ir.pipeline import Pipeline, cells_read, nodes_of
 from jaxstencil._lowering.triton.tiling import WARP
 
 _MOST_STEPS = 8

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._kernel.loop import Loop
+from jaxstencil._compiler.pipeline import build
+from jaxstencil._compiler.pipeline.roles import Roles
+from jaxstencil._ir.loop import Loop
+from jaxstencil._ir.pipeline import nodes_of
 from jaxstencil._lowering import registry
-from jaxstencil._lowering.pipeline import build
-from jaxstencil._lowering.pipeline.model import nodes_of
-from jaxstencil._lowering.pipeline.roles import Roles
-from jaxstencil._lowering.pipeline.surround import run_fused
+from jaxstencil._lowering.surround import run_fused
 from jaxstencil._lowering.triton import launch
 from jaxstencil._lowering.triton.emit import check_size
 from jaxstencil._lowering.triton.step_block import StepBlock

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstencil._kernel.kernel import Kernel, Point, Position, Tap, Within
+from jaxstencil._ir.kernel import Kernel, Point, Position, Tap, Within
 from jaxstencil._lowering.triton.boundary import source_index
 from jaxstencil._lowering.triton.launch import Block
 from jaxstencil._lowering.triton.memory import all_of

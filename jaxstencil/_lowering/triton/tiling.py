@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxstencil._base.sizes import ceil_div, floor_power_of_two
-from jaxstencil._kernel.kernel import Kernel, Tap
-from jaxstencil._lowering.scalar.program import Node, in_order
+from jaxstencil._ir.kernel import Kernel, Tap
+from jaxstencil._ir.program import Node, in_order
 
 WARP = 32
 # Neighbouring tiles run together, so rows of this many bytes keep whole DRAM pages busy.

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil._kernel.layout import Layout
+from jaxstencil._ir.layout import Layout
 from jaxstencil._lowering import offsets
 from jaxstencil._lowering.xla.tiles import Tile, for_each_tile, over_batch
 

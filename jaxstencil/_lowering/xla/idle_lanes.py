@@ -17,23 +17,22 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _graph, _movement
 from jaxstencil._base import compat
-from jaxstencil._graph import Step, Value
-from jaxstencil._kernel import jaxprs
-from jaxstencil._kernel.control import graphs
-from jaxstencil._kernel.control.flow import MASKED, Switch
-from jaxstencil._kernel.control.lanes import Axes, Lanes, outermost_first
-from jaxstencil._kernel.control.varying import call_locally
-from jaxstencil._kernel.jaxprs import Jaxpr
+from jaxstencil._ir import graph, jaxprs, movement
+from jaxstencil._ir.control import graphs
+from jaxstencil._ir.control.flow import MASKED, Switch
+from jaxstencil._ir.control.lanes import Axes, Lanes, outermost_first
+from jaxstencil._ir.control.varying import call_locally
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.jaxprs import Jaxpr
 from jaxstencil._lowering.xla import lane_sums
 from jaxstencil._lowering.xla.rounding import steadied
 
-_LIGHT = _movement.ELEMENTWISE | _movement.names(
+_LIGHT = movement.ELEMENTWISE | movement.names(
     "call closed_call custom_jvp_call custom_vjp_call iota jit name pvary remat2 stage"
 )
 # These take the same time, and raise no error, whatever their input.
-_BOUNDED = _LIGHT | _movement.names(
+_BOUNDED = _LIGHT | movement.names(
     """argmax argmin as_strided bessel_i0e bessel_i1e bitcast_convert_type cholesky clz cond
     conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum custom_linear_solve digamma
     dot_general dynamic_slice dynamic_update_slice erf_inv fft fmuladd gather lgamma lu nextafter
@@ -83,7 +82,7 @@ class Live:
         A result that has every axis is arbitrary in idle lanes. Others are summed over the live.
         """
         lanes = self.lanes
-        inputs, outputs = _graph.as_graph(jaxpr)
+        inputs, outputs = graph.as_graph(jaxpr)
         exposed = _exposed(outputs)
         sums = lane_sums.Plan(outputs, result_axes or [lanes.all] * len(outputs), lanes, exposed)
         differing = [x for x, has in zip(inputs, axes) if has & self.axes and x not in exposed]
@@ -93,7 +92,7 @@ class Live:
 
         def one_lane(active: Any, *values: Any) -> list[Any]:
             apply = functools.partial(_apply, active, set(differing), set(), sums.pooled)
-            evaluate = lambda _, *xs: _graph.evaluate(
+            evaluate = lambda _, *xs: graph.evaluate(
                 sums.parts, lambda x: xs[x.label], apply=steadied(sums.parts, apply)
             )
             return call_locally(jaxpr, *values, run=evaluate)
@@ -118,7 +117,7 @@ class Live:
 
 def _is_in(names: frozenset[str], eqn: core.JaxprEqn) -> bool:
     name = compat.operation_name(eqn.primitive)
-    return name in names or _movement.is_move(name)
+    return name in names or movement.is_move(name)
 
 
 def _is_bounded(eqn: core.JaxprEqn) -> bool:
@@ -128,9 +127,9 @@ def _is_bounded(eqn: core.JaxprEqn) -> bool:
 
 def _exposed(outputs: Sequence[Value]) -> set[Value]:
     """The values that reach code which needs a mask and cannot take one."""
-    steps = {x.step for x in _graph.ancestors(outputs) if x.step is not None}
+    steps = {x.step for x in graph.ancestors(outputs) if x.step is not None}
     unsafe = [step for step in steps if step.name not in MASKED and not _is_bounded(step.eqn)]
-    return set(_graph.ancestors(x for step in unsafe for x in step.inputs))
+    return set(graph.ancestors(x for step in unsafe for x in step.inputs))
 
 
 def _apply(
@@ -146,7 +145,7 @@ def _apply(
         steps.add(step)
     summed = frozenset(value.index for value in pooled if value.step is step)
     if not summed and (step not in steps or step.name not in MASKED):
-        return _graph.bind_step(step, arguments)
+        return graph.bind_step(step, arguments)
     (control, *rest), params, idle = arguments, step.eqn.params, 0
     if summed:
         params = params | {"lanes": dataclasses.replace(params["lanes"], pooled=summed)}

@@ -12,11 +12,11 @@ from typing import Any
 
 from jax import lax
 
-from jaxstencil import _graph
-from jaxstencil._graph import Value
-from jaxstencil._kernel.control.flow import Rewind, Switch
-from jaxstencil._kernel.control.lanes import Axes, Lanes
-from jaxstencil._kernel.jaxprs import pick
+from jaxstencil._ir import graph
+from jaxstencil._ir.control.flow import Rewind, Switch
+from jaxstencil._ir.control.lanes import Axes, Lanes
+from jaxstencil._ir.graph import Value
+from jaxstencil._ir.jaxprs import pick
 
 # The sum of any of these is the same operation on the sums of its operands.
 _LINEAR = ("add_any", "neg", "reshape", "squeeze", "transpose")
@@ -46,7 +46,7 @@ class Plan:
         for y in pick(outputs, self._is_factored):
             others += [x for term in _terms(y) if term.step for x in term.step.inputs]
         unmasked = {x.step for x in exposed}
-        self.pooled = {x for x in terms - set(_graph.ancestors(others)) if x.step not in unmasked}
+        self.pooled = {x for x in terms - set(graph.ancestors(others)) if x.step not in unmasked}
 
     def results(self, parts: Sequence[Any], zero_if_idle: Callable[[Any], Any]) -> list[Any]:
         lanes, arrays = self._lanes, dict(zip(self.parts, parts))
@@ -55,7 +55,7 @@ class Plan:
             if value in self.pooled:
                 return arrays[value][(0,) * len(lanes.axes)]
             if value.step is not None and value.step.name in _LINEAR:
-                return _graph.bind_step(value.step, list(map(total, value.step.inputs)))[0]
+                return graph.bind_step(value.step, list(map(total, value.step.inputs)))[0]
             if value.step is not None and value.step.name == "dot_general":
                 factors = [zero_if_idle(arrays[x]) for x in value.step.inputs]
                 return _contracted(value.step.eqn.params, len(lanes.axes), *factors)

@@ -11,16 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil import _graph
-from jaxstencil._kernel import jaxprs
-from jaxstencil._kernel.control import rewind
-from jaxstencil._kernel.control.flow import Flow, Rewind, Switch, While
-from jaxstencil._kernel.control.lanes import Axes, Lanes, outermost_first
-from jaxstencil._kernel.control.varying import call_locally, zeros
-from jaxstencil._kernel.jaxprs import split
+from jaxstencil._ir import graph, jaxprs
+from jaxstencil._ir.control.flow import Flow, Rewind, Switch, While
+from jaxstencil._ir.control.lanes import Axes, Lanes, outermost_first
+from jaxstencil._ir.control.varying import call_locally, zeros
+from jaxstencil._ir.jaxprs import split
 from jaxstencil._lowering.xla import idle_lanes
 from jaxstencil._lowering.xla.idle_lanes import Live
 from jaxstencil._lowering.xla.rounding import steadied
+from jaxstencil._transforms.control import rewind
 
 _ONE_LANE_AT_A_TIME = (None, "sequential", "sequential_unrolled")
 
@@ -74,8 +73,8 @@ def _one_lane(flow: Flow, control: Any, *arrays: Any) -> list[Any]:
 def _call(jaxpr: jaxprs.Jaxpr, *arrays: Any) -> list[Any]:
     if not any(eqn.primitive is lax.eq_p for eqn in jaxprs.equations([jaxpr])) or jaxpr.effects:
         return call_locally(jaxpr, *arrays)
-    _, outputs = _graph.as_graph(jaxpr)
-    run = lambda _, *xs: _graph.evaluate(outputs, lambda x: xs[x.label], apply=steadied(outputs))
+    _, outputs = graph.as_graph(jaxpr)
+    run = lambda _, *xs: graph.evaluate(outputs, lambda x: xs[x.label], apply=steadied(outputs))
     return call_locally(jaxpr, *arrays, run=run)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstencil._base.sizes import ceil_div
-from jaxstencil._kernel.statistics import Total
+from jaxstencil._ir.statistics import Total
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _graph
 from jaxstencil._base import compat
-from jaxstencil._graph import Step, Value
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import Step, Value
 
 Apply = Callable[[Step, Sequence[Any]], Sequence[Any]]
 
@@ -24,23 +24,23 @@ _PRODUCTS = {"mul", "div", "square", "integer_pow"}
 _CONTROL_FLOW = {"cond", "scan", "while"}
 
 
-def steadied(outputs: Sequence[Value], apply: Apply = _graph.bind_step) -> Apply:
+def steadied(outputs: Sequence[Value], apply: Apply = graph.bind_step) -> Apply:
     """`apply`, with the products behind each such test rounded before they are used."""
     tested: list[Value] = []
-    for value in _graph.ancestors(outputs):
+    for value in graph.ancestors(outputs):
         if (step := value.step) is None:
             continue
         if step.name == "eq" and all(map(_is_computed_float, step.inputs)):
             tested += step.inputs
-        elif step.name in _CONTROL_FLOW and _graph.contains(step.eqn, _compares_floats):
+        elif step.name in _CONTROL_FLOW and graph.contains(step.eqn, _compares_floats):
             tested.append(value)
-    behind = {value.step for value in _graph.ancestors(tested)}
+    behind = {value.step for value in graph.ancestors(tested)}
     return lambda step, arguments: (
         _with_rounding(step, arguments, apply) if step in behind else apply(step, arguments)
     )
 
 
-def _with_rounding(step: Step, arguments: Sequence[Any], apply: Apply = _graph.bind_step) -> Any:
+def _with_rounding(step: Step, arguments: Sequence[Any], apply: Apply = graph.bind_step) -> Any:
     if step.name in _CONTROL_FLOW and not step.eqn.effects:
         params = {name: _rounding_within(param) for name, param in step.eqn.params.items()}
         step = Step(step.eqn.replace(params=params), step.inputs)
@@ -55,8 +55,8 @@ def _rounding_within(param: Any) -> Any:
         return tuple(map(_rounding_within, param))
     if not isinstance(param, core.ClosedJaxpr):
         return param
-    _, outputs = _graph.as_graph(param)
-    fun = lambda *xs: _graph.evaluate(outputs, lambda leaf: xs[leaf.label], apply=_with_rounding)
+    _, outputs = graph.as_graph(param)
+    fun = lambda *xs: graph.evaluate(outputs, lambda leaf: xs[leaf.label], apply=_with_rounding)
     return compat.make_jaxpr(fun, *param.in_avals)
 
 

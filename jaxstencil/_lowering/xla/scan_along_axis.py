@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil import _graph
-from jaxstencil._kernel.recurrence import Layout, Recurrence, lane_sharding, spread
+from jaxstencil._ir import graph
+from jaxstencil._ir.recurrence import Layout, Recurrence, lane_sharding, spread
 from jaxstencil._lowering.xla.rounding import steadied
 
 _PRODUCTS = {"mul", "square", "integer_pow"}
@@ -82,7 +82,7 @@ def _batched_step(
 
     def step(items: Sequence[Any]) -> list[Any]:
         apply = steadied(recurrence.body, functools.partial(_with_rounded_products, zero))
-        return _graph.evaluate(recurrence.body, lambda value: items[value.label], apply=apply)
+        return graph.evaluate(recurrence.body, lambda value: items[value.label], apply=apply)
 
     lane_axes = recurrence.domain.lane_axes
     for k, axis in reversed(list(enumerate(lane_axes))):
@@ -92,12 +92,12 @@ def _batched_step(
     return step
 
 
-def _with_rounded_products(zero: Any, step: _graph.Step, arguments: Sequence[Any]) -> Any:
+def _with_rounded_products(zero: Any, step: graph.Step, arguments: Sequence[Any]) -> Any:
     """XLA fuses some products into sums, and which ones can change with the length of the loop.
 
     It cannot once their bits have passed through an XOR with a `zero` that it does not know.
     """
-    results = _graph.bind_step(step, arguments)
+    results = graph.bind_step(step, arguments)
     if step.name not in _PRODUCTS or (dtype := results[0].dtype) not in (np.float32, np.float64):
         return results
     bits = lax.bitcast_convert_type(results[0], f"int{8 * dtype.itemsize}")

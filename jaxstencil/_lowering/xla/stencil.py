@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil import _graph
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._kernel.extension import extend, source_index
-from jaxstencil._kernel.kernel import Kernel, Position, Read, Span, Tap, axes_varied, box_shape
-from jaxstencil._kernel.kernel_view import on_kernel
+from jaxstencil._ir import graph
+from jaxstencil._ir.extension import extend, source_index
+from jaxstencil._ir.kernel import Kernel, Position, Read, Span, Tap, axes_varied, box_shape
+from jaxstencil._ir.kernel_view import on_kernel
 from jaxstencil._lowering.registry import note
 from jaxstencil._lowering.xla.rounding import steadied
 
@@ -183,7 +183,7 @@ def _map_body(kernel: Kernel, values: dict[Read, Any], shape: Sequence[int]) -> 
 
     def mapped(*arguments: Any) -> list[Any]:
         given = dict(zip(reads, arguments))
-        results = _graph.evaluate(kernel.body, lambda value: given[value.label], apply=apply)
+        results = graph.evaluate(kernel.body, lambda value: given[value.label], apply=apply)
         return [jnp.asarray(x, value.aval.dtype) for x, value in zip(results, kernel.body)]
 
     for axis in reversed(range(len(shape))):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _graph
-from jaxstencil._graph import as_graph
-from jaxstencil._kernel.loop import Loop
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import as_graph
+from jaxstencil._ir.loop import Loop
 from jaxstencil._lowering.chunks import counted_loop, in_chunks
 
 # Copying an array smaller than this costs less than compiling the step again.
@@ -73,7 +73,7 @@ def _steps_per_trip(jaxpr: core.ClosedJaxpr, loop: Loop) -> int:
     inputs, outputs = as_graph(jaxpr)
     fields = [i for i in range(loop.carries) if outputs[i].aval.size >= _SMALLEST_FIELD]
     is_nested = lambda eqn: isinstance(eqn.params.get("loop"), Loop)
-    if not fields or any(_graph.contains(eqn, is_nested) for eqn in jaxpr.jaxpr.eqns):
+    if not fields or any(graph.contains(eqn, is_nested) for eqn in jaxpr.jaxpr.eqns):
         return 1
     carried = loop.inputs(inputs)[1]
     older = {i: carried.index(outputs[i]) for i in fields if outputs[i] in carried}

@@ -14,10 +14,10 @@ from jax import lax
 from jax.interpreters import batching
 
 from jaxstencil._base import compat
-from jaxstencil._kernel import jaxprs
-from jaxstencil._kernel.control.flow import Flow, Loop, Rewind, Switch, While
-from jaxstencil._kernel.control.lanes import Axis, Lanes
-from jaxstencil._kernel.jaxprs import call, split
+from jaxstencil._ir import jaxprs
+from jaxstencil._ir.control.flow import Flow, Loop, Rewind, Switch, While
+from jaxstencil._ir.control.lanes import Axis, Lanes
+from jaxstencil._ir.jaxprs import call, split
 from jaxstencil._primitives.batch_axes import mapped_first
 from jaxstencil._primitives.masked import derivatives
 from jaxstencil._primitives.masked.binding import bind, masked_tangent_p

@@ -7,8 +7,8 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxstencil._kernel.control.flow import Flow, Switch
-from jaxstencil._kernel.control.lanes import Lanes
+from jaxstencil._ir.control.flow import Flow, Switch
+from jaxstencil._ir.control.lanes import Lanes
 from jaxstencil._lowering import registry
 
 masked_while_p = registry.define_primitive("masked_while")

@@ -11,14 +11,15 @@ import numpy as np
 from jax.interpreters import ad
 
 from jaxstencil._base import meshes
-from jaxstencil._kernel import jaxprs
-from jaxstencil._kernel.control import derive, varying
-from jaxstencil._kernel.control.derive import Laned
-from jaxstencil._kernel.control.flow import Flow, While
-from jaxstencil._kernel.control.lanes import Axes, Lanes
-from jaxstencil._kernel.jaxprs import pick, place, split
+from jaxstencil._ir import jaxprs
+from jaxstencil._ir.control import varying
+from jaxstencil._ir.control.flow import Flow, While
+from jaxstencil._ir.control.lanes import Axes, Lanes
+from jaxstencil._ir.jaxprs import pick, place, split
 from jaxstencil._primitives.masked.binding import bind, masked_tangent_p
 from jaxstencil._primitives.tangents import is_nonzero, zero_tangent
+from jaxstencil._transforms.control import derive
+from jaxstencil._transforms.control.derive import Laned
 
 
 def jvp(

@@ -11,8 +11,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxstencil._base import compat
-from jaxstencil._kernel.control import structure
-from jaxstencil._kernel.control.flow import Flow
+from jaxstencil._ir.control import structure
+from jaxstencil._ir.control.flow import Flow
 from jaxstencil._lowering import built_in
 from jaxstencil._primitives.masked import derivatives, splitting
 from jaxstencil._primitives.masked.batching import batch, batch_tangent

@@ -11,10 +11,10 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxstencil._kernel import jaxprs
-from jaxstencil._kernel.control import prune
-from jaxstencil._kernel.jaxprs import pick, place
+from jaxstencil._ir import jaxprs
+from jaxstencil._ir.jaxprs import pick, place
 from jaxstencil._primitives.masked.binding import primitive_of
+from jaxstencil._transforms.control import prune
 
 
 def split_traced(trace: Any, *tracers: Any, **params: Any) -> list[Any]:

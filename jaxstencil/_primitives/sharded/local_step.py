@@ -11,17 +11,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil import _graph, _movement
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._graph import Step, Value
-from jaxstencil._kernel import blocks
-from jaxstencil._kernel.blocks import Block
-from jaxstencil._kernel.kernel import Kernel
-from jaxstencil._kernel.kernel_view import kernel_of
-from jaxstencil._kernel.placement import backend_name
-from jaxstencil._lowering.pipeline import points
-from jaxstencil._lowering.pipeline.roles import UNCHANGED, Feed, Role, Roles
+from jaxstencil._compiler.pipeline import points
+from jaxstencil._compiler.pipeline.roles import UNCHANGED, Feed, Role, Roles
+from jaxstencil._ir import graph, movement
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.kernel import Kernel
+from jaxstencil._ir.kernel_view import kernel_of
+from jaxstencil._ir.placement import backend_name
 from jaxstencil._primitives.sharded.seams import Axes
+from jaxstencil._transforms import blocks
+from jaxstencil._transforms.blocks import Block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,10 +105,10 @@ class LocalStep:
             return lambda scope: lax.broadcast_in_dim(small(scope), scope.shape, axes)
         if step.name in points.WRITES:
             return self._write(step)
-        if step.name not in _movement.ELEMENTWISE:
+        if step.name not in movement.ELEMENTWISE:
             raise Unsupported(f"the step makes a field with `{step.eqn.primitive.name}`")
         operands = [self._operand(x, self._every_axis[: x.aval.ndim]) for x in step.inputs]
-        return lambda scope: _graph.bind_step(step, [x(scope) for x in operands])[0]
+        return lambda scope: graph.bind_step(step, [x(scope) for x in operands])[0]
 
     def _stencil(self, step: Step, kernel: Kernel, result: int) -> Rule:
         if kernel.shape != self._roles.shape:

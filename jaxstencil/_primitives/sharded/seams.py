@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil._kernel.blocks import Block, Extent
-from jaxstencil._kernel.placement import Placement
+from jaxstencil._ir.placement import Placement
+from jaxstencil._transforms.blocks import Block, Extent
 
 # For each leading axis of an array, the axis of the grid that it follows, or None.
 Axes = Sequence[int | None]

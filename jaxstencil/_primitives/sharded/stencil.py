@@ -9,21 +9,15 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxstencil import _graph
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._kernel import blocks
-from jaxstencil._kernel.kernel import Kernel
-from jaxstencil._kernel.kernel_view import on_kernel
-from jaxstencil._kernel.placement import (
-    Placed,
-    Placement,
-    backend_name,
-    may_be_split,
-    without_types,
-)
+from jaxstencil._ir import graph
+from jaxstencil._ir.kernel import Kernel
+from jaxstencil._ir.kernel_view import on_kernel
+from jaxstencil._ir.placement import Placed, Placement, backend_name, may_be_split, without_types
 from jaxstencil._lowering.registry import Occasion
 from jaxstencil._lowering.xla.stencil import is_sliced
 from jaxstencil._primitives.sharded.seams import Cut, Seams
+from jaxstencil._transforms import blocks
 
 # Their code is a custom call, which XLA cannot split.
 _OPAQUE = ("llvm", "triton", "triton_interpreter")
@@ -110,9 +104,9 @@ def _on_shards(
 def check_cut(kernel: Kernel, axis: int) -> None:
     if blocks.is_strided(kernel, axis):
         raise _CannotSplit(f"it has a stride along axis {axis}, which is split between devices")
-    steps = [value.step for value in _graph.ancestors(kernel.body) if value.step]
+    steps = [value.step for value in graph.ancestors(kernel.body) if value.step]
     is_loop = lambda eqn: eqn.primitive.name in ("while", "masked_while")
-    if blocks.width(kernel, axis) and any(_graph.contains(step.eqn, is_loop) for step in steps):
+    if blocks.width(kernel, axis) and any(graph.contains(step.eqn, is_loop) for step in steps):
         raise _CannotSplit("it has a while loop, which might not end on the cells by a seam")
 
 

@@ -14,23 +14,23 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxstencil import _graph
 from jaxstencil._base import compat
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._graph import Value, as_graph
-from jaxstencil._kernel import blocks
-from jaxstencil._kernel.kernel_view import kernel_of
-from jaxstencil._kernel.loop import Loop
-from jaxstencil._kernel.placement import Placement, is_sharded, placement_of, without_types
+from jaxstencil._compiler.pipeline.roles import Role, Roles
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import Value, as_graph
+from jaxstencil._ir.kernel_view import kernel_of
+from jaxstencil._ir.loop import Loop
+from jaxstencil._ir.placement import Placement, is_sharded, placement_of, without_types
 from jaxstencil._lowering import registry
 from jaxstencil._lowering.chunks import in_chunks
-from jaxstencil._lowering.pipeline.roles import Role, Roles
-from jaxstencil._lowering.pipeline.surround import run_fused
 from jaxstencil._lowering.registry import Occasion
+from jaxstencil._lowering.surround import run_fused
 from jaxstencil._primitives.sharded.local_step import LocalStep
 from jaxstencil._primitives.sharded.seams import Cut, Seams
 from jaxstencil._primitives.sharded.stencil import check_cut
+from jaxstencil._transforms import blocks
 
 _MOST_STEPS = 24
 # Strips add six times the halo to a shard's work, but this many steps are always worth an exchange.
@@ -79,7 +79,7 @@ def lower(
 
 
 def is_placed(jaxpr: core.ClosedJaxpr) -> bool:
-    return any(map(_placement_of, _graph.ancestors(as_graph(jaxpr)[1])))
+    return any(map(_placement_of, graph.ancestors(as_graph(jaxpr)[1])))
 
 
 def _placement_of(value: Value) -> Placement | None:

@@ -17,8 +17,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxstencil._base import compat
-from jaxstencil._kernel.jaxprs import call, of_some
-from jaxstencil._kernel.loop import Loop
+from jaxstencil._ir.jaxprs import call, of_some
+from jaxstencil._ir.loop import Loop
 from jaxstencil._primitives.batch_axes import in_front
 from jaxstencil._primitives.steps.primitive import (
     bind,

@@ -10,7 +10,7 @@ from jax.extend import core
 from jax.interpreters import batching
 
 from jaxstencil._base import compat
-from jaxstencil._kernel.loop import Loop
+from jaxstencil._ir.loop import Loop
 from jaxstencil._primitives.batch_axes import in_front
 from jaxstencil._primitives.steps.primitive import bind, run_steps, steps_p
 

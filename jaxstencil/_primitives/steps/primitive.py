@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _graph
 from jaxstencil._base import compat, meshes
-from jaxstencil._graph import as_graph
-from jaxstencil._kernel.kernel_view import kernel_of
-from jaxstencil._kernel.loop import Loop
-from jaxstencil._kernel.placement import backend_name, is_sharded
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import as_graph
+from jaxstencil._ir.kernel_view import kernel_of
+from jaxstencil._ir.loop import Loop
+from jaxstencil._ir.placement import backend_name, is_sharded
 from jaxstencil._lowering import built_in, registry
 from jaxstencil._primitives.sharded import steps as sharded
 from jaxstencil._primitives.stencil import apply_kernel
@@ -68,7 +68,7 @@ def run_jaxpr(
 
 def bind(count: Any, arrays: Sequence[Any], jaxpr: core.ClosedJaxpr, loop: Loop) -> list[Any]:
     """The loop runs on Triton if one of its own stencils asks to."""
-    values = _graph.ancestors(as_graph(jaxpr)[1])
+    values = graph.ancestors(as_graph(jaxpr)[1])
     asked = {
         backend_name(x.step.eqn.params["backend"]) for x in values if x.step and kernel_of(x.step)
     }

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil import _graph
 from jaxstencil._base import meshes
 from jaxstencil._base.sizes import ceil_div
-from jaxstencil._graph import as_graph
-from jaxstencil._kernel.loop import Loop
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import as_graph
+from jaxstencil._ir.loop import Loop
 from jaxstencil._primitives.steps import checkpoints
 from jaxstencil._primitives.steps.primitive import row_of, run_steps
 from jaxstencil._primitives.steps.totals import Total, with_plain_sums
@@ -59,9 +59,9 @@ def pull_back(
 
 
 def _evaluate(
-    outputs: Sequence[Any], inputs: Any, apply: Any = _graph.bind_on_own_mesh
+    outputs: Sequence[Any], inputs: Any, apply: Any = graph.bind_on_own_mesh
 ) -> list[Any]:
-    return _graph.evaluate(outputs, lambda value: inputs[value.label], apply=apply)
+    return graph.evaluate(outputs, lambda value: inputs[value.label], apply=apply)
 
 
 def _mirrored(rows: Any, count: Any) -> Any:
@@ -114,7 +114,7 @@ class _Sweeps:
         self._adjoint = dict(zip(sorted(shapes), as_graph(traced)[1]))
         largest = max((x.size for x in state.values()), default=0)
         self.totals = {i: Total.of(x, largest) for i, x in self._adjoint.items() if i < loop.consts}
-        read = {value.label for value in _graph.inputs_of(self._adjoint.values())}
+        read = {value.label for value in graph.inputs_of(self._adjoint.values())}
         self._states = sorted(state)
         self.states_read = [i for k, i in enumerate(self._states) if k in read]
 

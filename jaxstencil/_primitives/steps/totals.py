@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jaxstencil import _graph
 from jaxstencil._base import meshes
-from jaxstencil._graph import Step, Value
-from jaxstencil._kernel.kernel_view import KernelView, kernel_of
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.kernel_view import KernelView, kernel_of
 
 _ADDITIONS = ("add", "add_any", "sub")
 _LINEAR_IN_FIRST = ("broadcast_in_dim", "div", "mul", "neg", "reshape", "squeeze", "transpose")
@@ -38,7 +38,7 @@ class Total:
         changing: set[Value] = set()
         terms: dict[Value, list[Value]] = {}
         saves_work: set[Value] = set()
-        for each in _graph.ancestors([value]):
+        for each in graph.ancestors([value]):
             inputs = [x for x in each.step.inputs if x in changing] if each.step else []
             if inputs or each.label is not None:
                 changing.add(each)
@@ -59,15 +59,15 @@ class Total:
 
     def finish(self, sums: Sequence[Any]) -> Any:
         known = dict(zip(self.terms, sums))
-        return _graph.evaluate(
-            [self.value], known.__getitem__, known=known, apply=_graph.bind_on_own_mesh
+        return graph.evaluate(
+            [self.value], known.__getitem__, known=known, apply=graph.bind_on_own_mesh
         )[0]
 
 
 def with_plain_sums(step: Step, arrays: Sequence[Any]) -> Sequence[Any]:
     """Apply a step, with any costly sum in a stencil taken out of it, where `Total` can see it."""
     if (kernel := kernel_of(step)) is None:
-        return _graph.bind_on_own_mesh(step, arrays)
+        return graph.bind_on_own_mesh(step, arrays)
     every = tuple(range(len(kernel.shape)))
     is_costly = [
         _keeps_a_later_axis(axes, len(every)) and not value.aval.shape

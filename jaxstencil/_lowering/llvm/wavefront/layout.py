@@ -7,9 +7,9 @@ import functools
 import math
 
 from jaxstencil._base.sizes import ceil_div, round_up
+from jaxstencil._compiler.pipeline.skew import Skew, reach
+from jaxstencil._ir.pipeline import Field, Pipeline, cells_read, nodes_of
 from jaxstencil._lowering.llvm import host
-from jaxstencil._lowering.pipeline.model import Field, Pipeline, cells_read, nodes_of
-from jaxstencil._lowering.pipeline.skew import Skew, reach
 
 LINE = 64
 # A cautious guess at what these cores can keep of a cache that they may share with other machines.

@@ -15,7 +15,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxstencil._kernel.loop import Loop
+from jaxstencil._ir.loop import Loop
+from jaxstencil._ir.pipeline import Parameter, Reading
 from jaxstencil._lowering.llvm import host, native
 from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.invariants import Invariants
@@ -25,7 +26,6 @@ from jaxstencil._lowering.llvm.wavefront.layout import Layout
 from jaxstencil._lowering.llvm.wavefront.stage import Stage
 from jaxstencil._lowering.llvm.wavefront.sweep import Arrays, Sweep
 from jaxstencil._lowering.llvm.wavefront.tile import Tile
-from jaxstencil._lowering.pipeline.model import Parameter, Reading
 
 # Two 64-bit counters, a cache line apart: the tickets that are drawn, and those that are done.
 _COUNTER_WORDS, _DONE = 32, 8

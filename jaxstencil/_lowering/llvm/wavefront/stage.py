@@ -10,15 +10,15 @@ from typing import Any
 from llvmlite import ir
 
 from jaxstencil._base.sizes import round_up
-from jaxstencil._kernel.kernel import Point, Position, Within
+from jaxstencil._ir.kernel import Point, Position, Within
+from jaxstencil._ir.pipeline import Cell, Field, nodes_of
+from jaxstencil._ir.program import BOOL, Node, labels
 from jaxstencil._lowering.llvm import host
 from jaxstencil._lowering.llvm.builder import I32, Int
 from jaxstencil._lowering.llvm.emit import emit
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.wavefront.layout import Geometry
 from jaxstencil._lowering.llvm.wavefront.tile import Box, Tile
-from jaxstencil._lowering.pipeline.model import Cell, Field, nodes_of
-from jaxstencil._lowering.scalar.program import BOOL, Node, labels
 
 
 class Stage:

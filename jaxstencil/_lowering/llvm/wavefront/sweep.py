@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from jaxstencil._ir.pipeline import Field, Operand, Points
 from jaxstencil._lowering.llvm.builder import Int
 from jaxstencil._lowering.llvm.invariants import Invariants
 from jaxstencil._lowering.llvm.memory import Memory
@@ -15,7 +16,6 @@ from jaxstencil._lowering.llvm.wavefront import prefetch, sparse, transfers
 from jaxstencil._lowering.llvm.wavefront.layout import SHARED_CACHE
 from jaxstencil._lowering.llvm.wavefront.stage import Stage
 from jaxstencil._lowering.llvm.wavefront.tile import Box, Cell, Tile
-from jaxstencil._lowering.pipeline.model import Field, Operand, Points
 
 
 @dataclasses.dataclass(frozen=True)

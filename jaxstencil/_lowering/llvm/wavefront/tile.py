@@ -10,11 +10,11 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
+from jaxstencil._ir.pipeline import Field
 from jaxstencil._lowering.llvm.boundary import has_source, source_index
 from jaxstencil._lowering.llvm.builder import Code, Int
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.wavefront.layout import Layout
-from jaxstencil._lowering.pipeline.model import Field
 
 Box = Mapping[int, tuple[Int, Int]]
 Cell = Mapping[int, Int]

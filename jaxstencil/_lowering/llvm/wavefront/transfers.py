@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from jaxstencil._ir.pipeline import Field
 from jaxstencil._lowering.llvm import host
 from jaxstencil._lowering.llvm.boundary import Line, source_index
 from jaxstencil._lowering.llvm.builder import I1, I32, I64, Int
 from jaxstencil._lowering.llvm.memory import Memory
 from jaxstencil._lowering.llvm.wavefront.layout import LINE
 from jaxstencil._lowering.llvm.wavefront.tile import Box, Cell, Tile
-from jaxstencil._lowering.pipeline.model import Field
 
 
 def load(

@@ -1,0 +1,1 @@
+"""The passes between a representation and a code generator."""

@@ -1,0 +1,137 @@
+"""Turns a function of small arrays into a scalar program.
+
+An array becomes a NumPy array of nodes. This happens after differentiation, so custom derivative
+rules have been used by now, and their calls can be inlined.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxstencil._base import compat
+from jaxstencil._base.unsupported import Unsupported
+from jaxstencil._compiler.scalar.arrays import Nodes, elementwise, from_list
+from jaxstencil._ir import graph, movement, tables
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.program import ACTIVE, BOOL, Node, Program
+
+_LARGEST_ARRAY = 16384
+_IDENTITIES = movement.names(
+    "name optimization_barrier pvary reshard sharding_constraint stage stop_gradient"
+)
+_INLINED = ("custom_jvp_call", "custom_vjp_call")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scalarizer:
+    """`active` tells the lanes that reach this code, so that loops can end in the others."""
+
+    program: Program
+    backend: str
+    active: Node
+
+    @classmethod
+    def for_backend(cls, backend: str) -> Scalarizer:
+        program = Program()
+        return cls(program, backend, program.input(ACTIVE, BOOL))
+
+    def constants(self, value: Any, aval: Any) -> Nodes:
+        check_aval(aval, self.program.dtypes)
+        nodes = [self.program.constant(x, aval.dtype) for x in np.asarray(value).flat]
+        return from_list(nodes, aval.shape)
+
+    def graph(self, outputs: Sequence[Value], leaf: Callable[[Value], Nodes]) -> list[Nodes]:
+        return graph.evaluate(
+            outputs, leaf, constant=lambda v: self.constants(v.constant, v.aval), apply=self._step
+        )
+
+    def jaxpr(self, jaxpr: core.ClosedJaxpr, arrays: Sequence[Nodes]) -> list[Nodes]:
+        if jaxpr.effects:
+            raise Unsupported("it has effects")
+        _, outputs = graph.as_graph(jaxpr)
+        return self.graph(outputs, lambda value: arrays[value.label])
+
+    def function(self, fun: Callable[..., Any], *nodes: Node) -> Node:
+        """Apply a JAX function of scalars."""
+        jaxpr = _traced(fun, tuple(((), node.dtype) for node in nodes), ())
+        return self.jaxpr(jaxpr, [from_list([node], ()) for node in nodes])[0].item()
+
+    def only_where(self, condition: Node) -> Scalarizer:
+        return dataclasses.replace(self, active=self.program.apply("and", self.active, condition))
+
+    def _step(self, step: Step, arrays: Sequence[Nodes]) -> Sequence[Nodes]:
+        name, params = step.name, step.eqn.params
+        for aval in step.avals:
+            check_aval(aval, self.program.dtypes)
+        if name in _IDENTITIES:
+            return arrays
+        if name == "jaxstencil_guard":
+            return arrays[1:]
+        if name in _INLINED:
+            return self.jaxpr(compat.closed(params["call_jaxpr"]), arrays)
+        if movement.is_move(name):
+            return movement.move(name, list(arrays), params)
+        if name in tables.UNROLLED:
+            results = tables.UNROLLED[name](self, step, *arrays, **params)
+            return results if isinstance(results, list) else [results]
+        if name in tables.OPS[self.backend]:
+            return [self._elementwise(step, arrays)]
+        types = tuple((x.aval.shape, x.aval.dtype) for x in step.inputs)
+        if (expansion := compat.expansion(step.eqn)) is not None:
+            return self.jaxpr(_traced.__wrapped__(expansion, types, ()), arrays)
+        if name in tables.DECOMPOSITIONS:
+            jaxpr = _traced(tables.DECOMPOSITIONS[name], types, tuple(params.items()))
+            _check_decomposition(step, jaxpr)
+            return self.jaxpr(jaxpr, arrays)
+        raise Unsupported(
+            f"it has no rule for the primitive `{step.eqn.primitive.name}` (see register_op and "
+            "register_decomposition in jaxstencil.extend)"
+        )
+
+    def _elementwise(self, step: Step, arrays: Sequence[Nodes]) -> Nodes:
+        (aval, *others), shapes = step.avals, [x.shape for x in arrays]
+        if others or np.broadcast_shapes(*shapes) != aval.shape:
+            raise Unsupported(f"`{step.eqn.primitive.name}` is not elementwise here")
+        # JAX's parameters for its own arithmetic say nothing that the types do not.
+        params = {} if step.name in movement.ELEMENTWISE else step.eqn.params
+        if step.name in ("mul", "pow"):
+            arrays = [elementwise(lambda x: self.program.convert(x, aval.dtype), x) for x in arrays]
+        return elementwise(
+            lambda *xs: self.program.apply(step.name, *xs, dtype=aval.dtype, **params), *arrays
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _traced(fun: Callable[..., Any], types: Any, params: Any) -> core.ClosedJaxpr:
+    avals = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in types]
+    is_wide = any(np.dtype(dtype).itemsize == 8 for _, dtype in types)
+    with jax.enable_x64(is_wide), jax.numpy_dtype_promotion("standard"):
+        return compat.make_jaxpr(functools.partial(fun, **dict(params)), *avals)
+
+
+def _check_decomposition(step: Step, jaxpr: core.ClosedJaxpr) -> None:
+    got = [(aval.shape, aval.dtype.name) for aval in jaxpr.out_avals]
+    expected = [(aval.shape, aval.dtype.name) for aval in step.avals]
+    name = step.eqn.primitive.name
+    if got != expected:
+        raise TypeError(
+            f"The decomposition of {name} returned {got}, where {expected} was expected."
+        )
+    if any(
+        graph.contains(eqn, lambda e: e.primitive is step.eqn.primitive) for eqn in jaxpr.jaxpr.eqns
+    ):
+        raise TypeError(f"The decomposition of {name} uses {name}. Write it in other operations.")
+
+
+def check_aval(aval: Any, dtypes: frozenset[np.dtype] = Program.dtypes) -> None:
+    if getattr(aval, "dtype", None) not in dtypes:
+        raise Unsupported(f"it has no code for values of type {getattr(aval, 'dtype', aval)}")
+    if aval.size > _LARGEST_ARRAY:
+        raise Unsupported(f"it holds an array of shape {aval.shape}, which is too large to unroll")

@@ -1,1 +1,0 @@
-"""What a stencil computes, and the kernels derived from it. Nothing here runs one."""

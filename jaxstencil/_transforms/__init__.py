@@ -1,0 +1,1 @@
+"""Batches, tangents, adjoints and blocks, each from a representation to another of its kind."""

@@ -1,0 +1,1 @@
+"""The derivatives of branches and loops, and their pruning."""
