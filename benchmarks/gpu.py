@@ -20,8 +20,8 @@ import jaxstencil
 from benchmarks import harness
 from benchmarks.stencils import Shifted
 from jaxstencil._conformance.check import all_cases, check_case
-from jaxstencil._lowering import registry
-from jaxstencil._lowering.triton import step_tiling, tiling
+from jaxstencil.lowering import registry
+from jaxstencil.lowering.triton import step_tiling, tiling
 from tests.stencils import operations as kernels
 
 # No job starts after this, which leaves the last one two of the eight minutes.

@@ -3,13 +3,13 @@
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._conformance.check import check_backend
 from jaxstencil._ir.kernel_view import KernelView as Kernel
-from jaxstencil._lowering.operations import register_decomposition, register_op
-from jaxstencil._lowering.registry import get_lowering, register_lowering
-from jaxstencil._primitives.as_strided import as_strided_p
-from jaxstencil._primitives.masked import masked_while_p
-from jaxstencil._primitives.ring_insert import ring_insert_p
-from jaxstencil._primitives.scan_along_axis import scan_along_axis_p
-from jaxstencil._primitives.stencil import stencil_p
+from jaxstencil.lowering.operations import register_decomposition, register_op
+from jaxstencil.lowering.registry import get_lowering, register_lowering
+from jaxstencil.primitives.as_strided import as_strided_p
+from jaxstencil.primitives.masked import masked_while_p
+from jaxstencil.primitives.ring_insert import ring_insert_p
+from jaxstencil.primitives.scan_along_axis import scan_along_axis_p
+from jaxstencil.primitives.stencil import stencil_p
 
 __all__ = [
     "Kernel",

@@ -13,10 +13,10 @@ import numpy as np
 
 from jaxstencil._arguments.arrays import as_array_if_data
 from jaxstencil._arguments.checks import static_int
-from jaxstencil._lowering import registry
-from jaxstencil._primitives.scan_along_axis import scan_along_axis_p
 from jaxstencil._recurrences import lanes, parts
 from jaxstencil._recurrences.scan import as_arrays, scan_along_axis
+from jaxstencil.lowering import registry
+from jaxstencil.primitives.scan_along_axis import scan_along_axis_p
 
 __all__ = ["ema", "lfilter", "sosfilt"]
 

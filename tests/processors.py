@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxstencil._lowering.llvm import host
+from jaxstencil.lowering.llvm import host
 
 
 def with_vector_bits(bits):

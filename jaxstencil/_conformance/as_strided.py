@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._conformance.case import Case, numbers
-from jaxstencil._primitives.as_strided import as_strided_p
 from jaxstencil._views.strided import as_strided, strided_add, strided_set
+from jaxstencil.primitives.as_strided import as_strided_p
 
 
 def _windows(backend: str, x: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._conformance import as_strided, masked_while, ring_insert, scan_along_axis, stencil
 from jaxstencil._conformance.case import Case
-from jaxstencil._lowering import registry
+from jaxstencil.lowering import registry
 
 
 def all_cases() -> dict[str, Case]:

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxstencil._conformance.case import Case
 from jaxstencil._masks import masked_while
-from jaxstencil._primitives.masked import masked_while_p
+from jaxstencil.primitives.masked import masked_while_p
 
 
 def _spread(*shape: int, dtype: Any = np.float32) -> Any:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._conformance.case import Case, numbers
-from jaxstencil._primitives.ring_insert import ring_insert_p
 from jaxstencil._rings import Ring, ring_extend, ring_insert
+from jaxstencil.primitives.ring_insert import ring_insert_p
 
 
 def _nearly_full(old: Any) -> Ring:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._conformance.case import Case
-from jaxstencil._primitives.scan_along_axis import scan_along_axis_p
 from jaxstencil._recurrences import scan_along_axis
+from jaxstencil.primitives.scan_along_axis import scan_along_axis_p
 
 
 def _noise(*shape: int, dtype: Any = np.float32) -> Any:

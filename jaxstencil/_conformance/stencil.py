@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxstencil._conformance.case import Case
-from jaxstencil._primitives.stencil import stencil_p
 from jaxstencil._trace.boundary import Dirichlet, Neumann
 from jaxstencil._trace.stencil import stencil
+from jaxstencil.primitives.stencil import stencil_p
 
 _RULES = ["skip", "keep", "valid", "constant", "edge", "reflect", "symmetric", "wrap"]
 # Large enough for interior tiles and vectors, and a multiple of neither.

@@ -21,10 +21,10 @@ from jaxstencil._ir import jaxprs
 from jaxstencil._ir.control.flow import MOST_TRIPS, While
 from jaxstencil._ir.control.lanes import Lanes
 from jaxstencil._ir.jaxprs import Jaxpr, call
-from jaxstencil._lowering import registry
 from jaxstencil._masks.rewrite import call_rewritten, rewrite
-from jaxstencil._primitives.masked import masked_while_p
 from jaxstencil._transforms.control import derive
+from jaxstencil.lowering import registry
+from jaxstencil.primitives.masked import masked_while_p
 
 T = TypeVar("T")
 

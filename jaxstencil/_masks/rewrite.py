@@ -19,7 +19,7 @@ from jaxstencil._ir.control import graphs
 from jaxstencil._ir.control.flow import MASKED, Flow, Switch, While
 from jaxstencil._ir.control.lanes import Lanes
 from jaxstencil._ir.jaxprs import Jaxpr, split
-from jaxstencil._primitives.masked import masked_switch_p, masked_while_p
+from jaxstencil.primitives.masked import masked_switch_p, masked_while_p
 
 # These batch the jaxprs in their parameters with the rules of the primitives in them.
 _TRANSPARENT = movement.names(

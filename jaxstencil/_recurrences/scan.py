@@ -13,10 +13,10 @@ from jaxstencil._arguments.arrays import as_array_if_data
 from jaxstencil._arguments.checks import check_function, static_int
 from jaxstencil._arguments.compiled import jit_per_function
 from jaxstencil._ir.recurrence import Domain, assemble
-from jaxstencil._lowering import registry
-from jaxstencil._primitives.scan_along_axis import apply_recurrence, scan_along_axis_p
 from jaxstencil._recurrences import lanes
 from jaxstencil._recurrences.step import trace_step
+from jaxstencil.lowering import registry
+from jaxstencil.primitives.scan_along_axis import apply_recurrence, scan_along_axis_p
 
 
 def scan_along_axis(

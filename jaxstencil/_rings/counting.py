@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._primitives.ring_read import SKIP
+from jaxstencil.primitives.ring_read import SKIP
 
 MAX_CAPACITY = 2**31 - 1
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxstencil._arguments.arrays import is_key
 from jaxstencil._base.compat import ConcreteArray, is_of_current_trace
-from jaxstencil._lowering import registry
-from jaxstencil._primitives.ring_insert import ring_insert_p, write_rows
 from jaxstencil._rings import context, counting, items
 from jaxstencil._rings.ring import Ring, assemble, parts
+from jaxstencil.lowering import registry
+from jaxstencil.primitives.ring_insert import ring_insert_p, write_rows
 
 # XLA compiles its own update into a surrounding loop, where native code would be a call. That call
 # pays only once there is enough to copy on several threads.

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._base import compat
-from jaxstencil._primitives.fence import fence
 from jaxstencil._rings import context, counting, items, predicate, sampling, sequences, stored
 from jaxstencil._rings.sampling import Sample
+from jaxstencil.primitives.fence import fence
 
 CONSUMED = (
     "This ring was consumed by an insert, which updated its memory in place. Use the ring that the "

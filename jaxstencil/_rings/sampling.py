@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._arguments.arrays import is_key
-from jaxstencil._primitives.ring_read import SKIP, read_rows
 from jaxstencil._rings import counting, draws
+from jaxstencil.primitives.ring_read import SKIP, read_rows
 
 
 class Sample(NamedTuple):

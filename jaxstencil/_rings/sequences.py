@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 
 from jaxstencil._base import meshes
-from jaxstencil._primitives import ring_read
 from jaxstencil._rings import counting, draws
 from jaxstencil._rings.sampling import Sample, capacity_of, gather
+from jaxstencil.primitives import ring_read
 
 Ends = Callable[[Any], Any]
 State = tuple[Any, Any, Any]

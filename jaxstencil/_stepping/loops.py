@@ -13,10 +13,10 @@ from jax.extend import core
 from jaxstencil._arguments.checks import check_function
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._ir.loop import Loop
-from jaxstencil._lowering import registry
-from jaxstencil._primitives.sharded import steps as sharded
-from jaxstencil._primitives.steps.primitive import BINDERS, row_of, run_jaxpr, steps_p, trace_step
 from jaxstencil._stepping import checks
+from jaxstencil.lowering import registry
+from jaxstencil.lowering.sharded import steps as sharded
+from jaxstencil.primitives.steps.primitive import BINDERS, row_of, run_jaxpr, steps_p, trace_step
 
 
 def iterate(

@@ -8,10 +8,10 @@ from typing import Any
 from jaxstencil._ir import graph
 from jaxstencil._ir.kernel import Kernel
 from jaxstencil._ir.kernel_view import KernelView
-from jaxstencil._lowering import registry
-from jaxstencil._primitives.stencil import stencil_p
 from jaxstencil._trace.capture import Captured
 from jaxstencil._trace.hoist import WindowRead
+from jaxstencil.lowering import registry
+from jaxstencil.primitives.stencil import stencil_p
 
 _MOST_TAPS_SHOWN = 32
 

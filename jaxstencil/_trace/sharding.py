@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxstencil._arguments.checks import check_function
 from jaxstencil._ir.kernel import Kernel
 from jaxstencil._ir.placement import Placed, Placement
-from jaxstencil._primitives.stencil import apply_kernel
+from jaxstencil.primitives.stencil import apply_kernel
 
 # JAX keys its caches on this, so a function that was jitted outside `shard` is traced again inside.
 _sharding = jax.make_user_context(None)

@@ -16,8 +16,6 @@ from jaxstencil._arguments.arrays import as_array_if_data
 from jaxstencil._arguments.static import Static, unwrap_static, wrap_static
 from jaxstencil._base import meshes
 from jaxstencil._ir.kernel import Kernel
-from jaxstencil._lowering import registry
-from jaxstencil._primitives.stencil import stencil_p
 from jaxstencil._trace import sharding
 from jaxstencil._trace.assemble import assemble
 from jaxstencil._trace.capture import Captured, capture
@@ -26,6 +24,8 @@ from jaxstencil._trace.fields import Parameters, find_fields
 from jaxstencil._trace.geometry import Geometry, lay_out
 from jaxstencil._trace.hoist import Halo
 from jaxstencil._trace.options import DefaultZero, Options
+from jaxstencil.lowering import registry
+from jaxstencil.primitives.stencil import stencil_p
 
 
 @overload

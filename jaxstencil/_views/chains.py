@@ -18,9 +18,9 @@ from jaxstencil._ir import graph, movement
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.kernel import ZERO_FILL, Kernel, Reader, Span, Tap, make_kernel, trace_body
 from jaxstencil._ir.kernel_view import kernel_of
-from jaxstencil._primitives.stencil import apply_kernel, stencil_p
 from jaxstencil._views.derivatives import differentiated_as
 from jaxstencil._views.program import Program, Replacement, typed_like
+from jaxstencil.primitives.stencil import apply_kernel, stencil_p
 
 # Every code generator has these, so merging arithmetic into a kernel cannot lose it its back end.
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))

@@ -14,11 +14,11 @@ from jaxstencil._arguments.static import unwrap_static, wrap_static
 from jaxstencil._base import compat
 from jaxstencil._ir import graph, jaxprs
 from jaxstencil._ir.graph import Value
-from jaxstencil._primitives.as_strided import as_strided_p
-from jaxstencil._primitives.stencil import stencil_p
 from jaxstencil._views.chains import Chains
 from jaxstencil._views.program import Program
 from jaxstencil._views.reductions import Reductions
+from jaxstencil.primitives.as_strided import as_strided_p
+from jaxstencil.primitives.stencil import stencil_p
 
 _ENTERED = frozenset("cond jit remat2 scan while".split())
 

@@ -15,12 +15,12 @@ from jax import lax
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.kernel import Span
 from jaxstencil._ir.layout import Layout
-from jaxstencil._lowering import offsets
-from jaxstencil._lowering.xla import as_strided as plain
-from jaxstencil._primitives import as_strided
-from jaxstencil._primitives.batch_axes import whole_after
 from jaxstencil._views.cells import Labels
 from jaxstencil._views.tiles import Windows
+from jaxstencil.lowering import offsets
+from jaxstencil.lowering.xla import as_strided as plain
+from jaxstencil.primitives import as_strided
+from jaxstencil.primitives.batch_axes import whole_after
 
 
 @dataclasses.dataclass(frozen=True)

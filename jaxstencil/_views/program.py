@@ -12,7 +12,7 @@ from jax.extend import core
 from jaxstencil._base import compat, meshes
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Step, Value
-from jaxstencil._primitives.batch_axes import sharded_like
+from jaxstencil.primitives.batch_axes import sharded_like
 
 
 @dataclasses.dataclass(frozen=True)

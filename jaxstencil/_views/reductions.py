@@ -18,13 +18,13 @@ from jax.extend import core
 
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Step, Value
-from jaxstencil._primitives.as_strided import as_strided_p, strided_add_p
 from jaxstencil._views import cells, gathers
 from jaxstencil._views.cells import Labels
 from jaxstencil._views.lazy import View
 from jaxstencil._views.program import Replacement, typed_like
 from jaxstencil._views.regions import Region, has_labels
 from jaxstencil._views.windows import map_windows
+from jaxstencil.primitives.as_strided import as_strided_p, strided_add_p
 
 _WIDEST_UNSPLIT = 32
 _LEAST_WARNED = 1 << 22

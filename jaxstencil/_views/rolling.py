@@ -13,9 +13,9 @@ import jax.numpy as jnp
 
 from jaxstencil._arguments.checks import static_int
 from jaxstencil._ir.statistics import Total
-from jaxstencil._primitives.batch_axes import sharded_like, whole_along
-from jaxstencil._primitives.rolling import rolling_p
 from jaxstencil._views import arguments
+from jaxstencil.primitives.batch_axes import sharded_like, whole_along
+from jaxstencil.primitives.rolling import rolling_p
 
 
 def roll(

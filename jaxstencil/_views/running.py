@@ -14,8 +14,8 @@ from jaxstencil._ir import graph, movement
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.kernel import Span, Tap
 from jaxstencil._ir.statistics import Extreme, Total
-from jaxstencil._primitives.batch_axes import whole_along
-from jaxstencil._primitives.rolling import rolling_p
+from jaxstencil.primitives.batch_axes import whole_along
+from jaxstencil.primitives.rolling import rolling_p
 
 SUMS = ("reduce_sum",)
 EXTREMES = ("reduce_max", "reduce_min")

@@ -13,10 +13,10 @@ from jaxstencil._arguments.arrays import kind_of
 from jaxstencil._arguments.checks import static_ints
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._ir.layout import Layout
-from jaxstencil._lowering import registry
-from jaxstencil._primitives import as_strided as primitives
-from jaxstencil._primitives.batch_axes import sharded_like, whole_after
 from jaxstencil._views import arguments
+from jaxstencil.lowering import registry
+from jaxstencil.primitives import as_strided as primitives
+from jaxstencil.primitives.batch_axes import sharded_like, whole_after
 
 
 def as_strided(

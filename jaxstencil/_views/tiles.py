@@ -16,9 +16,9 @@ from jax import lax
 
 from jaxstencil._ir.kernel import Span
 from jaxstencil._ir.layout import Layout
-from jaxstencil._lowering.offsets import index_dtype
-from jaxstencil._primitives import as_strided
-from jaxstencil._primitives.batch_axes import whole_along
+from jaxstencil.lowering.offsets import index_dtype
+from jaxstencil.primitives import as_strided
+from jaxstencil.primitives.batch_axes import whole_along
 
 # Each trip of a gradient's loop adds to the whole input's cotangent, so tiles cannot be much less.
 _TILES_PER_INPUT = 8

@@ -23,10 +23,10 @@ from jaxstencil._ir import graph, movement
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.jaxprs import of_some
 from jaxstencil._ir.kernel import ZERO_FILL, Reader, Tap, make_kernel, trace_body
-from jaxstencil._primitives.stencil import apply_kernel, stencil_p
 from jaxstencil._views import running, tiles
 from jaxstencil._views.derivatives import Run, differentiated_as
 from jaxstencil._views.tiles import CellFunction, Windows
+from jaxstencil.primitives.stencil import apply_kernel, stencil_p
 
 # A stencil unrolls its window. Above the first width, only a simple body and much work repay that.
 _ALWAYS_UNROLLED = 256

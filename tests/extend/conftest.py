@@ -1,6 +1,6 @@
 import pytest
 
-from jaxstencil._lowering import registry
+from jaxstencil.lowering import registry
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxstencil._lowering.llvm import host
+from jaxstencil.lowering.llvm import host
 from tests.processors import with_vector_bits
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxstencil import Neumann, stencil
-from jaxstencil._lowering.llvm import compiler, host, native
+from jaxstencil.lowering.llvm import compiler, host, native
 from tests import reference
 from tests.reference import noise
 

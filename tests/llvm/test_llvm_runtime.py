@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from jaxstencil import stencil
-from jaxstencil._lowering.llvm import abi
 from jaxstencil.extend import Unsupported
+from jaxstencil.lowering.llvm import abi
 from tests.reference import noise
 
 

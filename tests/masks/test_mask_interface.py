@@ -12,7 +12,7 @@ from jax.experimental import io_callback
 import jaxstencil
 from examples import exponential_integrals
 from jaxstencil import extend
-from jaxstencil._lowering.llvm import host
+from jaxstencil.lowering.llvm import host
 
 large, halve = lambda y: y > 1, lambda y: y / 2
 

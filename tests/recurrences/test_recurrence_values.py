@@ -11,7 +11,7 @@ import pytest
 from hypothesis import strategies as st
 
 from jaxstencil import scan_along_axis
-from jaxstencil._lowering.llvm import host
+from jaxstencil.lowering.llvm import host
 from tests import no_gpu
 
 MOVE = np.array([[1, 1], [0, 1]], np.float32)

@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxstencil
-from jaxstencil._lowering.llvm import compiler, native
+from jaxstencil.lowering.llvm import compiler, native
 
 
 def usage():

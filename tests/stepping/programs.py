@@ -10,9 +10,9 @@ import numpy as np
 import jaxstencil
 from jaxstencil import Dirichlet, Neumann
 from jaxstencil._base.sizes import round_up
-from jaxstencil._lowering.llvm import host
-from jaxstencil._lowering.llvm.wavefront import schedule
-from jaxstencil._lowering.llvm.wavefront.layout import Layout
+from jaxstencil.lowering.llvm import host
+from jaxstencil.lowering.llvm.wavefront import schedule
+from jaxstencil.lowering.llvm.wavefront.layout import Layout
 from tests import reference
 from tests.processors import with_vector_bits
 

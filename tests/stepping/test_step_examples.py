@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from examples import gray_scott, heated_channel, seismic_inversion, staggered_wave
-from jaxstencil._lowering import registry
+from jaxstencil.lowering import registry
 
 
 def test_the_heated_channel_converges_at_second_order(tmp_path):

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxstencil
-from jaxstencil._lowering import registry
-from jaxstencil._lowering.triton import step_tiling
+from jaxstencil.lowering import registry
+from jaxstencil.lowering.triton import step_tiling
 from tests import no_gpu
 from tests.reference import noise
 from tests.stepping.programs import Program

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jaxstencil import stencil
-from jaxstencil._lowering.triton import launch
 from jaxstencil.extend import Unsupported
+from jaxstencil.lowering.triton import launch
 from tests import no_gpu
 
 X = np.arange(128, dtype="f")
@@ -75,7 +75,7 @@ def test_copies_are_seen():
 
 def test_without_triton_the_message_says_what_to_install(monkeypatch):
     for runner in "cuda", "interpreter":
-        monkeypatch.delitem(sys.modules, f"jaxstencil._lowering.triton.{runner}", raising=False)
+        monkeypatch.delitem(sys.modules, f"jaxstencil.lowering.triton.{runner}", raising=False)
     for module in "triton", "triton.language", "jax_triton":
         monkeypatch.setitem(sys.modules, module, None)
     for backend in "triton", "triton_interpreter":

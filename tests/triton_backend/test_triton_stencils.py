@@ -11,9 +11,9 @@ import pytest
 from scipy import ndimage
 
 from jaxstencil import stencil
-from jaxstencil._lowering.triton import reroll
-from jaxstencil._lowering.triton import stencil as triton_stencil
 from jaxstencil.extend import Unsupported
+from jaxstencil.lowering.triton import reroll
+from jaxstencil.lowering.triton import stencil as triton_stencil
 from tests import no_gpu
 from tests.reference import noise
 from tests.stencils import operations
@@ -99,7 +99,7 @@ def test_an_h100_needs_no_temporary_field(name):
 
 def test_more_than_2_to_the_31_elements(monkeypatch):
     """Runs only the last tile, so the other pages of the arrays are never touched."""
-    from jaxstencil._lowering.triton import interpreter
+    from jaxstencil.lowering.triton import interpreter
 
     shape, launches = (2**16 + 1, 2**15), []
     options = {"boundary": "edge", "dtype": "u1"}

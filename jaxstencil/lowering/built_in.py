@@ -1,0 +1,42 @@
+"""Registers the package's own rules, whose modules are imported on first use.
+
+So llvmlite and Triton are loaded only by a call that runs on them.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+from jax.extend import core
+
+from jaxstencil.lowering.registry import register_lowering
+
+
+def register_xla(primitive: core.Primitive, module: str, name: str = "lower") -> None:
+    def rule(*arrays: Any, **params: Any) -> Any:
+        imported = importlib.import_module(f"jaxstencil.lowering.xla.{module}")
+        return getattr(imported, name)(*arrays, **params)
+
+    register_lowering(primitive, "xla", rule)
+
+
+def register_llvm(primitive: core.Primitive, module: str, name: str = "lower") -> None:
+    def rule(*arrays: Any, **params: Any) -> Any:
+        imported = importlib.import_module(f"jaxstencil.lowering.llvm.{module}")
+        return getattr(imported, name)(*arrays, **params)
+
+    register_lowering(primitive, "llvm", rule, platforms="cpu")
+
+
+def register_triton(primitive: core.Primitive, module: str, name: str = "lower") -> None:
+    """Register `name(*arrays, interpret, **params)` from `module`, compiled and interpreted."""
+
+    def rule(*arrays: Any, **params: Any) -> Any:
+        imported = importlib.import_module(f"jaxstencil.lowering.triton.{module}")
+        return getattr(imported, name)(*arrays, **params)
+
+    compiled, interpreted = (functools.partial(rule, interpret=flag) for flag in (False, True))
+    register_lowering(primitive, "triton", compiled, platforms="cuda")
+    register_lowering(primitive, "triton_interpreter", interpreted)

@@ -1,0 +1,150 @@
+"""Loads and stores of vectors. A lane that is masked off touches no memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from jaxstencil.lowering.llvm.builder import (
+    I1,
+    I8,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Code,
+    Int,
+    scalar_type,
+    stored_type,
+    type_suffix,
+)
+
+# Up to this step between lanes, loading every element and shuffling beats a gather.
+_WIDEST_SHUFFLED = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """A pointer to elements of one dtype. `memory + n` points n elements further on."""
+
+    code: Code
+    pointer: Any
+    dtype: np.dtype
+
+    def __add__(self, offset: Int | int) -> Memory:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        return Memory(self.code, self._address(self.code.int(offset)), self.dtype)
+
+    def viewed_as(self, dtype: Any) -> Memory:
+        return Memory(self.code, self.pointer, np.dtype(dtype))
+
+    def load_scalar(self) -> Any:
+        value = self.code.load(self.pointer, typ=stored_type(self.dtype), align=self.dtype.itemsize)
+        return self._from_stored(value)
+
+    def load_index(self) -> Int:
+        """A signed integer of any width."""
+        return self.code.int(self.code.sext(self.load_scalar(), I64))
+
+    def store_scalar(self, value: Any) -> None:
+        self.code.store(self._to_stored(value), self.pointer, align=self.dtype.itemsize)
+
+    def load(
+        self, lanes: int, mask: Int | None = None, step: int = 1, otherwise: Any = None
+    ) -> Any:
+        """Lane i gets element `i * step`. Lanes that are masked off get `otherwise`, or zero."""
+        code = self.code
+        if step == 0 and mask is None:
+            return code.splat(self.load_scalar(), lanes)
+        if 1 < step <= _WIDEST_SHUFFLED and mask is None:
+            # Two overlapping halves cover the elements without reading past the last one.
+            half = lanes * step // 2
+            rest = (lanes - 1) * step + 1 - half
+            picks = [i if i < half else i - rest + half for i in range(0, lanes * step, step)]
+            return code.shuffle(self.load(half), (self + rest).load(half), picks)
+        if step != 1:
+            return self.gather(code.lane_numbers(lanes) * step, mask, otherwise)
+        kind = ir.VectorType(stored_type(self.dtype), lanes)
+        if mask is None:
+            return self._from_stored(code.load(self.pointer, typ=kind, align=self.dtype.itemsize))
+        return self._masked_load("load", self.pointer, kind, mask, otherwise)
+
+    def store(self, value: Any, mask: Int | None = None, step: int = 1) -> None:
+        if step != 1:
+            self.scatter(value, self.code.lane_numbers(value.type.count) * step, mask)
+        elif mask is None:
+            self.code.store(self._to_stored(value), self.pointer, align=self.dtype.itemsize)
+        else:
+            self._masked_store("store", self.pointer, value, mask)
+
+    def gather(self, offsets: Int, mask: Int | None = None, otherwise: Any = None) -> Any:
+        kind = ir.VectorType(stored_type(self.dtype), offsets.value.type.count)
+        return self._masked_load("gather", self._address(offsets), kind, mask, otherwise)
+
+    def scatter(self, value: Any, offsets: Int, mask: Int | None = None) -> None:
+        self._masked_store("scatter", self._address(offsets), value, mask)
+
+    def prefetch(self, *, for_writing: bool = False, level: int = 2) -> None:
+        """A hint, which is harmless at any address."""
+        self.code.external(
+            "llvm.prefetch.p0", VOID, self.pointer, I32(int(for_writing)), I32(4 - level), I32(1)
+        )
+
+    def combined(self, op: str, x: Any, y: Any) -> Any:
+        """The "add" or "sub" of two values of this dtype. Bools add by `or`."""
+        instruction = {"f": "f" + op, "b": "or_"}.get(self.dtype.kind, op)
+        return getattr(self.code, instruction)(x, y)
+
+    def add_lanes(self, vector: Any) -> None:
+        """Add every lane of a vector to the one element here."""
+        while (half := vector.type.count // 2) > 0:
+            halves = (self.code.shuffle(vector, vector, range(k, k + half)) for k in (0, half))
+            vector = self.combined("add", *halves)
+        self.store(self.combined("add", self.load(1), vector))
+
+    def _address(self, offset: Int) -> Any:
+        address = self.code.gep(self.pointer, [offset.value], source_etype=stored_type(self.dtype))
+        if isinstance(offset.value.type, ir.VectorType):
+            address.type = ir.VectorType(POINTER, offset.value.type.count)
+        return address
+
+    def _masked_load(
+        self, how: str, address: Any, kind: Any, mask: Int | None, otherwise: Any
+    ) -> Any:
+        fill = kind(None) if otherwise is None else self._to_stored(otherwise)
+        name = f"llvm.masked.{how}.{type_suffix(kind)}.{type_suffix(address.type)}"
+        value = self.code.external(name, kind, address, self._mask(mask, kind.count), fill)
+        return self._from_stored(self._aligned(value, 0))
+
+    def _masked_store(self, how: str, address: Any, value: Any, mask: Int | None) -> None:
+        value = self._to_stored(value)
+        name = f"llvm.masked.{how}.{type_suffix(value.type)}.{type_suffix(address.type)}"
+        self._aligned(
+            self.code.external(name, VOID, value, address, self._mask(mask, value.type.count)), 1
+        )
+
+    def _aligned(self, call: Any, argument: int) -> Any:
+        call.arg_attributes[argument] = ir.ArgumentAttributes()
+        call.arg_attributes[argument].align = self.dtype.itemsize
+        return call
+
+    def _mask(self, mask: Int | None, lanes: int) -> Any:
+        if mask is None:
+            return self.code.filled(ir.VectorType(I1, lanes), 1)
+        is_vector = isinstance(mask.value.type, ir.VectorType)
+        return mask.value if is_vector else self.code.splat(mask.value, lanes)
+
+    def _from_stored(self, value: Any) -> Any:
+        if scalar_type(self.dtype) != I1:
+            return value
+        return self.code.icmp_unsigned("!=", value, value.type(None))
+
+    def _to_stored(self, value: Any) -> Any:
+        if scalar_type(self.dtype) != I1:
+            return value
+        is_vector = isinstance(value.type, ir.VectorType)
+        return self.code.zext(value, ir.VectorType(I8, value.type.count) if is_vector else I8)

@@ -1,0 +1,125 @@
+"""Where a pass over the domain puts each vector of its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxstencil._base.sizes import round_up
+from jaxstencil._ir.kernel import Kernel
+from jaxstencil.lowering.llvm.builder import Int
+from jaxstencil.lowering.llvm.memory import Memory
+from jaxstencil.lowering.llvm.native import Task
+from jaxstencil.lowering.llvm.sweep_schedule import Sweep
+
+# Up to this many trailing elements are interleaved in registers, and more go through memory.
+_MOST_SHUFFLED = 4
+
+
+class Results:
+    """A result that is summed over some axes goes to the task's own copy, which starts at zero.
+
+    If the sum runs along the row, it first collects in a vector for each of its elements. Other
+    results with trailing axes collect there too, since a scatter for each element compiles slowly.
+    """
+
+    def __init__(self, task: Task, kernel: Kernel, sweep: Sweep, scratch: Memory):
+        self.code, self.kernel, self.sweep = task.code, kernel, sweep
+        self.avals = kernel.results
+        self.memories = list(task.results)
+        self.row_sums: dict[int, Memory] = {}
+        self.collected: dict[int, Memory] = {}
+        for i, (aval, kept) in enumerate(zip(self.avals, kernel.kept)):
+            if len(kept) < len(kernel.shape):
+                self.memories[i] += task.index * aval.size
+                self.code.zero_bytes(self.memories[i].pointer, aval.size * aval.dtype.itemsize)
+            if sweep.axis not in kept:
+                self.row_sums[i] = scratch.viewed_as(aval.dtype)
+                self.code.zero_bytes(scratch.pointer, _vector_bytes(kernel, sweep, i))
+            elif len(kept) == len(kernel.shape) and kernel.body[i].aval.size > 1:
+                self.collected[i] = scratch.viewed_as(aval.dtype)
+            scratch += _vector_bytes(kernel, sweep, i)
+
+    @staticmethod
+    def scratch_bytes(kernel: Kernel, sweep: Sweep) -> int:
+        return sum(_vector_bytes(kernel, sweep, i) for i in range(len(kernel.body)))
+
+    def writer(self, cell: dict[int, Int], x: Int, mask: Int | None) -> Callable[[int, Any], None]:
+        """Takes the position of an element among those of all results, and its vector."""
+        code, sweep, body = self.code, self.sweep, self.kernel.body
+        elements = [(i, k) for i, value in enumerate(body) for k in range(value.aval.size)]
+        starts = [self._row_start(i, cell) for i in range(len(body))]
+
+        pending: list[Any] = []
+
+        def write(position: int, vector: Any) -> None:
+            i, element = elements[position]
+            kept = self.kernel.kept[i]
+            if i in self.row_sums:
+                if mask is not None:
+                    vector = code.select(mask.value, vector, vector.type(None))
+                total = self.row_sums[i] + element * sweep.lanes
+                total.store(total.combined("add", total.load(sweep.lanes), vector))
+                return
+            step = math.prod(self.avals[i].shape[kept.index(sweep.axis) + 1 :]) // sweep.channels
+            if i in self.collected:
+                size = body[i].aval.size
+                if size == step <= _MOST_SHUFFLED:
+                    pending.append(vector)
+                    if element == size - 1:
+                        _store_interleaved(starts[i] + x * step, pending, mask)
+                        pending.clear()
+                else:
+                    (self.collected[i] + element * sweep.lanes).store(vector)
+                    if element == size - 1:
+                        self._store_collected(i, starts[i], x, step, mask)
+                return
+            target = starts[i] + (x * step + element)
+            if len(kept) < len(self.kernel.shape):
+                vector = target.combined("add", target.load(sweep.lanes, mask, step), vector)
+            target.store(vector, mask, step)
+
+        return write
+
+    def finish_row(self, cell: dict[int, Int]) -> None:
+        code, lanes = self.code, self.sweep.lanes
+        for i, sums in self.row_sums.items():
+            start = self._row_start(i, cell)
+            with code.loop(0, self.kernel.body[i].aval.size) as element:
+                total, target = sums + element * lanes, start + element
+                vector = total.load(lanes)
+                total.store(vector.type(None))
+                target.add_lanes(vector)
+
+    def _store_collected(self, i: int, start: Memory, x: Int, step: int, mask: Int | None) -> None:
+        code, lanes = self.code, self.sweep.lanes
+        # Pieces are whole vectors long, so only the end of the row can cut one short.
+        count = lanes if mask is None else (self.sweep.row_length - x).min(lanes)
+        with code.loop(0, count) as lane, code.loop(0, self.kernel.body[i].aval.size) as element:
+            value = (self.collected[i] + (element * lanes + lane)).load_scalar()
+            (start + ((x + lane) * step + element)).store_scalar(value)
+
+    def _row_start(self, i: int, cell: dict[int, Int]) -> Memory:
+        memory, shape = self.memories[i], self.avals[i].shape
+        for k, axis in enumerate(self.kernel.kept[i]):
+            if axis in cell:
+                memory += cell[axis] * math.prod(shape[k + 1 :])
+        return memory
+
+
+def _vector_bytes(kernel: Kernel, sweep: Sweep, i: int) -> int:
+    aval = kernel.body[i].aval
+    return round_up(aval.size * aval.dtype.itemsize * sweep.lanes, 64)
+
+
+def _store_interleaved(target: Memory, vectors: Sequence[Any], mask: Int | None) -> None:
+    code, lanes = target.code, vectors[0].type.count
+    joined = list(vectors)
+    while len(joined) > 1:
+        pairs = zip(joined[::2], [*joined[1::2], joined[-1]])
+        joined = [code.shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
+    places = [(lane, k) for lane in range(lanes) for k in range(len(vectors))]
+    if mask is not None:
+        mask = Int(code, code.shuffle(mask.value, mask.value, [lane for lane, _ in places]))
+    target.store(code.shuffle(joined[0], joined[0], [k * lanes + lane for lane, k in places]), mask)

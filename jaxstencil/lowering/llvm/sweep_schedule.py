@@ -1,0 +1,75 @@
+"""How one pass of a stencil over its domain is divided into vectors, rows and tasks."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jaxstencil._base.sizes import ceil_div
+from jaxstencil._ir.kernel import Kernel, Span, Tap
+from jaxstencil.lowering.llvm import host, native
+
+_LONGEST_PIECE = 16384
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """Vectors run along `axis`, and through the `merged` axes after it, which have no offsets.
+
+    A *row* is the cells with the same index on every other axis. It is cut into `pieces`, and each
+    task takes a run of those.
+    """
+
+    lanes: int
+    axis: int
+    merged: tuple[int, ...]
+    channels: int
+    row_length: int
+    piece_length: int
+    pieces: int
+    tasks: int
+
+    def __str__(self) -> str:
+        along = f"axes {(self.axis, *self.merged)}" if self.merged else f"axis {self.axis}"
+        return f"{self.lanes} lanes along {along}, {self.tasks} task{'s' * (self.tasks > 1)}"
+
+
+def schedule(kernel: Kernel, operands: Sequence[Any], operations: int) -> Sweep:
+    shape, results = kernel.shape, kernel.results
+    lanes = host.target().lanes(x.dtype for x in [*operands, *results])
+    axis = last = len(shape) - 1
+    while axis > 0 and math.prod(shape[axis:]) < 16 * lanes and _can_merge(kernel, operands, axis):
+        axis -= 1
+    merged = tuple(range(axis + 1, last + 1))
+    # Gathering along a long axis beats leaving most lanes empty.
+    if 4 * math.prod(shape[axis:]) <= min(lanes, max(shape)):
+        axis, merged = max(a for a in range(last + 1) if shape[a] >= min(lanes, max(shape))), ()
+    channels = math.prod(shape[a] for a in merged)
+    row_length, cells = shape[axis] * channels, math.prod(shape)
+    pieces = ceil_div(row_length, _LONGEST_PIECE)
+    piece_length = ceil_div(row_length, pieces * lanes) * lanes
+    tasks = native.task_count(cells * (operations + 4), cells // row_length * pieces)
+    for result, kept in zip(results, kernel.kept):
+        if len(kept) < len(shape):
+            # Each task has its own copy of a sum, and the copies should not outgrow the domain.
+            tasks = min(tasks, max(2, cells // max(math.prod(result.shape), 1)))
+    return Sweep(lanes, axis, merged, channels, row_length, piece_length, pieces, tasks)
+
+
+def _can_merge(kernel: Kernel, operands: Sequence[Any], axis: int) -> bool:
+    """Whether everything sees `axis` as consecutive channels of the cells of the axis before."""
+    if any((axis in kept) != (axis - 1 in kept) for kept in kernel.kept):
+        return False
+    for read in kernel.reads:
+        spans = {span.axis: span for span in read.spans}
+        if not isinstance(read, Tap):
+            if axis in spans or any(span.stride != 1 for span in read.spans):
+                return False
+        elif axis in spans or axis - 1 in spans:
+            sizes = dict(zip(spans, operands[read.operand].shape))
+            is_plain = spans.get(axis) == Span(axis) and sizes[axis] == kernel.shape[axis]
+            if not is_plain or axis - 1 not in spans or spans[axis - 1].stride != 1:
+                return False
+    return True

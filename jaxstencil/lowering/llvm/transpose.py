@@ -1,0 +1,61 @@
+"""Copies between rows in an array and columns in a buffer, through squares of registers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxstencil.lowering.llvm.builder import Code, Int
+from jaxstencil.lowering.llvm.memory import Memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Element `k` of row `i` is at `rows + i * row_stride + k`, and at `columns + k * pitch + i`.
+
+    There are `lanes` rows, a power of two, and `length` elements in each.
+    """
+
+    rows: Memory
+    row_stride: int
+    columns: Memory
+    pitch: int
+    lanes: int
+    length: Int
+
+    def read(self) -> None:
+        code, lanes = self.rows.code, self.lanes
+        with code.loop(0, self._whole(), lanes) as k:
+            rows = [(self.rows + k + i * self.row_stride).load(lanes) for i in range(lanes)]
+            for i, column in enumerate(_transposed(code, rows)):
+                (self.columns + (k + i) * self.pitch).store(column)
+        with code.loop(self._whole(), self.length) as k:
+            (self.columns + k * self.pitch).store((self.rows + k).load(lanes, step=self.row_stride))
+
+    def write(self) -> None:
+        code, lanes = self.rows.code, self.lanes
+        with code.loop(0, self._whole(), lanes) as k:
+            columns = [(self.columns + (k + i) * self.pitch).load(lanes) for i in range(lanes)]
+            for i, row in enumerate(_transposed(code, columns)):
+                (self.rows + k + i * self.row_stride).store(row)
+        with code.loop(self._whole(), self.length) as k:
+            (self.rows + k).store((self.columns + k * self.pitch).load(lanes), step=self.row_stride)
+
+    def _whole(self) -> Int:
+        return self.length & -self.lanes
+
+
+def _transposed(code: Code, rows: Sequence[Any]) -> list[Any]:
+    """Each round swaps the off-diagonal quarters of ever smaller squares."""
+    rows, size = list(rows), len(rows)
+    half = size // 2
+    while half:
+        upper = [size + k - half if k & half else k for k in range(size)]
+        lower = [size + k if k & half else k + half for k in range(size)]
+        for i in range(size):
+            if not i & half:
+                pair = rows[i], rows[i + half]
+                rows[i], rows[i + half] = code.shuffle(*pair, upper), code.shuffle(*pair, lower)
+        half //= 2
+    return rows

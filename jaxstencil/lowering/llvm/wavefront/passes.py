@@ -1,0 +1,132 @@
+"""Runs every pass of a loop in one native call.
+
+Workers draw tickets, each for one tile of one pass, and wait until the passes before it are done.
+Those tickets were all drawn earlier, by threads that are running, so any number of threads will do.
+Passes write to the results and to spare arrays in turn, so that the last writes to the results.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxstencil._ir.loop import Loop
+from jaxstencil._ir.pipeline import Parameter, Reading
+from jaxstencil.lowering.llvm import host, native
+from jaxstencil.lowering.llvm.builder import Int
+from jaxstencil.lowering.llvm.invariants import Invariants
+from jaxstencil.lowering.llvm.memory import Memory
+from jaxstencil.lowering.llvm.wavefront import sparse
+from jaxstencil.lowering.llvm.wavefront.layout import Layout
+from jaxstencil.lowering.llvm.wavefront.stage import Stage
+from jaxstencil.lowering.llvm.wavefront.sweep import Arrays, Sweep
+from jaxstencil.lowering.llvm.wavefront.tile import Tile
+
+# Two 64-bit counters, a cache line apart: the tickets that are drawn, and those that are done.
+_COUNTER_WORDS, _DONE = 32, 8
+# So many updates of a cell take some milliseconds, beside which a change of thread costs nothing.
+_BRIEF_UPDATES = 1 << 25
+
+
+def run(
+    layout: Layout,
+    stages: Sequence[Stage],
+    count: Any,
+    fields: Sequence[Any],
+    operands: Sequence[Any],
+    loop: Loop,
+) -> tuple[list[Any], list[Any]]:
+    """The last fields, and a row of each reading for every step."""
+    geometry, rows = layout.geometry, loop.length or 0
+    pipeline = geometry.pipeline
+    points = [source.points for field in pipeline.homes for source in field.sources]
+    points += [reading.points for reading in pipeline.readings if reading.points is not None]
+    indexes = {p: sparse.index_by_slice(geometry, operands[p.cells.index]) for p in points}
+    tables = [
+        jax.ShapeDtypeStruct((rows, _row_size(layout, reading)), reading.field.dtype)
+        for reading in pipeline.readings
+    ]
+    small = [k for k, reading in enumerate(pipeline.readings) if reading.kind != "whole"]
+    zeros = [jnp.zeros(tables[k].shape, tables[k].dtype) for k in small]
+    zeros.append(jnp.zeros(_COUNTER_WORDS, jnp.int32))
+    spares = list(fields) if rows > layout.depth or loop.length is None else []
+    inputs = [count, *fields, *operands, *(x for index in indexes.values() for x in index), *zeros]
+    results = [*tables, zeros[-1], *fields, *spares]
+    is_shared = lambda label: isinstance(label, Parameter)
+    invariants = [Invariants.of([*stage.nodes, *stage.inside], is_shared) for stage in stages]
+
+    def emit_worker(task: native.Task) -> None:
+        code, given, made = task.code, iter(task.operands), iter(task.results)
+        take = lambda source, like: [next(source) for _ in like]
+        steps = next(given).load_index().max(0)
+        steps = steps if loop.length is None else steps.min(rows)
+        first, tabled = take(given, fields), take(given, operands)
+        indexed = {p: sparse.PointIndex(*take(given, index)) for p, index in indexes.items()}
+        readings, counters = take(made, tables), next(made).viewed_as("i8")
+        last, spare = take(made, fields), take(made, spares)
+        with code.when(task.index.equals(0)):
+            for table, memory in zip(tables, readings):
+                unused = (rows - steps) * table.shape[1] * table.dtype.itemsize
+                code.zero_bytes((memory + steps * table.shape[1]).pointer, unused)
+        code.zero_bytes((task.scratch + layout.offsets[None]).pointer, layout.zero_bytes)
+        passes = ((steps + (layout.depth - 1)) // layout.depth).max(1)
+
+        with code.forever() as leave_unless:
+            ticket = code.fetch_add(counters.pointer)
+            leave_unless(ticket < passes * layout.tiles)
+            number = ticket // layout.tiles
+            code.wait_for((counters + _DONE).pointer, number * layout.tiles)
+            start, stop = (steps * k // passes for k in (number, number + 1))
+            ends_in_results = ((passes - number) & 1).equals(1)
+            before = _either(number.equals(0), first, _either(ends_in_results, spare or last, last))
+            arrays = Arrays(
+                before,
+                _either(ends_in_results, last, spare or last),
+                tabled,
+                [math.prod(x.shape[1:]) for x in operands],
+                indexed,
+                readings,
+                rows,
+                steps - 1 - start if loop.reverse else start,
+                -1 if loop.reverse else 1,
+            )
+            tile = Tile.numbered(layout, task.scratch, ticket % layout.tiles, stop - start)
+            Sweep(tile, arrays, stages, invariants, task.scratch + layout.scratch_bytes).emit()
+            code.fence("seq_cst")  # for the stores that went past the cache
+            code.fetch_add((counters + _DONE).pointer)
+
+    outputs = native.call(
+        emit_worker,
+        inputs,
+        results,
+        tasks=min(layout.tiles, host.cores()),
+        scratch_bytes=layout.scratch_bytes
+        + layout.depth * sum(x.scratch_bytes for x in invariants),
+        aliases=dict(enumerate([*small, len(tables)], len(inputs) - len(zeros))),
+        may_be_long=loop.length is None or rows * math.prod(geometry.shape) > _BRIEF_UPDATES,
+    )
+    readings = [_reduced(layout, *pair) for pair in zip(pipeline.readings, outputs)]
+    return outputs[len(tables) + 1 :][: len(fields)], readings
+
+
+def _row_size(layout: Layout, reading: Reading) -> int:
+    if reading.points is not None:
+        return reading.points.count
+    return layout.tiles if reading.kind == "total" else math.prod(layout.geometry.shape)
+
+
+def _reduced(layout: Layout, reading: Reading, table: Any) -> Any:
+    if reading.kind != "total":
+        return table
+    kept = math.prod(layout.geometry.shape[: reading.kept])
+    return table.reshape(len(table), kept, -1).sum(-1, dtype=table.dtype)
+
+
+def _either(condition: Int, chosen: Sequence[Memory], otherwise: Sequence[Memory]) -> list[Memory]:
+    pick = lambda x, y: condition.code.select(condition.value, x.pointer, y.pointer)
+    return [dataclasses.replace(x, pointer=pick(x, y)) for x, y in zip(chosen, otherwise)]

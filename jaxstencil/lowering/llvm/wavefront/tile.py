@@ -1,0 +1,121 @@
+"""One tile in one pass, as values in generated code.
+
+Indices are those of the grid, except that on a periodic axis they run on past its ends. A *level*
+is the number of a step within the pass. Fields that are carried in have negative levels.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+from jaxstencil._ir.pipeline import Field
+from jaxstencil.lowering.llvm.boundary import has_source, source_index
+from jaxstencil.lowering.llvm.builder import Code, Int
+from jaxstencil.lowering.llvm.memory import Memory
+from jaxstencil.lowering.llvm.wavefront.layout import Layout
+
+Box = Mapping[int, tuple[Int, Int]]
+Cell = Mapping[int, Int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """It owns the cells in `owned`, and takes them `depth` steps on."""
+
+    code: Code
+    layout: Layout
+    scratch: Memory
+    number: Int
+    owned: Box
+    depth: Int
+
+    @classmethod
+    def numbered(cls, layout: Layout, scratch: Memory, number: Int, depth: Int) -> Tile:
+        code, owned = scratch.code, {}
+        for axis, index in enumerate(code.unravel(number, layout.counts)):
+            size, length = layout.geometry.shape[axis], layout.tile[axis]
+            start = code.int(0) if layout.counts[axis] == 1 else index * length
+            owned[axis] = start, (start + length).min(size)
+        return cls(code, layout, scratch, number, owned, depth)
+
+    def wanted(self, field: Field, level: Int | int) -> Box:
+        """The cells of a field that later stages need, some of which may be outside the grid."""
+        box = {}
+        for axis, (start, stop) in self.owned.items():
+            margins = [self._margin(field, level, axis, side) for side in (0, 1)]
+            box[axis] = start - margins[0], stop + margins[1]
+        return box
+
+    def region(self, field: Field, level: Int | int) -> Box:
+        """The cells of a field that are computed or loaded."""
+        shape = self.layout.geometry.shape
+        return {
+            axis: ends
+            if self.layout.is_periodic(axis)
+            else (ends[0].max(0), ends[1].min(shape[axis]))
+            for axis, ends in self.wanted(field, level).items()
+        }
+
+    def _margin(self, field: Field, level: Int | int, axis: int, side: int) -> Int | int:
+        skew = self.layout.geometry.skews[axis, side]
+        if self.layout.is_whole(axis) or field not in skew.behind:
+            return 0
+        steps_after = self.depth - 1 - (0 if field.delay or field.is_fixed else level)
+        return (steps_after * skew.per_step + (skew.last - skew.behind[field])).max(0)
+
+    def in_grid(self, axis: int, index: Int) -> Int:
+        size = self.layout.geometry.shape[axis]
+        return index.modulo(size) if self.layout.is_periodic(axis) else index
+
+    def slice_at(self, home: Field, level: Int | int, row: Int | None) -> Memory:
+        """A pointer to where cell zero of the slice would be."""
+        layout, geometry = self.layout, self.layout.geometry
+        start = self.scratch + layout.offsets[home]
+        if not home.is_fixed:
+            start += (level + geometry.levels_carried.get(home, 0)) * layout.ring_bytes(home)
+        if row is not None and geometry.stream is not None:
+            ahead = row + layout.margin(geometry.stream, 0)
+            slot = self.code.urem(
+                ahead.value, self.code.int(geometry.slices_kept(home, layout.depth)).value
+            )
+            start += self.code.int(slot) * layout.slice_bytes(home.dtype.itemsize)
+        return self._from_origin(start, home)
+
+    def slice_read(self, home: Field, level: Int | int, row: Int | None, offset: int) -> Memory:
+        """The slice `offset` rows on, by the field's rule if that is past the end of the stream."""
+        stream = self.layout.geometry.stream
+        if row is None or stream is None or not offset or self.layout.is_periodic(stream):
+            return self.slice_at(home, level, None if row is None else row + offset)
+        size, rules = self.layout.geometry.shape[stream], (home.rules[stream, offset > 0],) * 2
+        found = self.slice_at(home, level, source_index(row + offset, size, rules))
+        present = has_source(row + offset, size, rules, (offset, size - 1 + offset))
+        if present is None:
+            return found
+        zeros = self._from_origin(self.scratch + self.layout.offsets[None], home)
+        pointer = self.code.select(present.value, found.pointer, zeros.pointer)
+        return dataclasses.replace(found, pointer=pointer)
+
+    def _from_origin(self, start: Memory, home: Field) -> Memory:
+        inner = self.layout.geometry.inner
+        origin = {axis: self.layout.padding(axis, 0) - self.owned[axis][0] for axis in inner}
+        return self.at(start.viewed_as(home.dtype), origin)
+
+    def at(self, memory: Memory, cell: Mapping[int, Int | int]) -> Memory:
+        """Move a pointer within a slice, along those of its axes that `cell` has."""
+        for axis in self.layout.geometry.inner:
+            memory += cell.get(axis, 0) * self.layout.stride(axis)
+        return memory
+
+    @contextlib.contextmanager
+    def each(self, box: Box, axes: Sequence[int], start: Cell) -> Iterator[dict[int, Int]]:
+        """Loop over `box` along `axes`. Yields `start` with those indices added."""
+        with contextlib.ExitStack() as loops:
+            yield {
+                **start,
+                **{axis: loops.enter_context(self.code.loop(*box[axis])) for axis in axes},
+            }
+
+    def rows(self, box: Box, start: Cell) -> contextlib.AbstractContextManager[dict[int, Int]]:
+        return self.each(box, self.layout.geometry.inner[:-1], start)

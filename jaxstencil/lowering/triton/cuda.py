@@ -1,0 +1,93 @@
+"""Hands a generated function to jax-triton. Every difference between its versions is here."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax_triton
+import triton
+import triton.language as tl
+from jax.extend import core
+from jax.interpreters import mlir
+from triton.language.extra.cuda import libdevice
+
+from jaxstencil.lowering.triton.function import LANGUAGE_LOCK, Launch
+
+_IS_BEFORE_0_4 = "out_type" not in inspect.signature(jax_triton.triton_call).parameters
+# Newer Tritons default to a PTX that CUDA 13.0 cannot read.
+_OLD_PTX = 87
+_CARDS_IN_OLD_PTX = (75, 80, 86, 87, 89, 90, 100, 120)
+
+# jax-triton compiles while it lowers, so the lock has to be taken in a lowering rule.
+_launch_p = core.Primitive("jaxstencil_triton_launch")
+_launch_p.multiple_results = True
+_launch_p.def_abstract_eval(
+    lambda *_, launch: [jax.core.ShapedArray(x.shape, x.dtype) for x in launch.results]
+)
+
+
+def call(launch: Launch, operands: Sequence[Any]) -> Sequence[Any]:
+    return _launch_p.bind(*operands, launch=launch)
+
+
+def compute_capability() -> int:
+    """That of the first card, unless the environment names another. With no card, an H100's."""
+    if named := os.environ.get("JAXSTENCIL_COMPUTE_CAPABILITY"):
+        return int(named.replace(".", ""))
+    try:
+        return int(jax.local_devices(backend="cuda")[0].compute_capability.replace(".", ""))
+    except RuntimeError:
+        return 90
+
+
+def _lower(ctx: Any, *operands: Any, launch: Launch) -> Any:
+    with LANGUAGE_LOCK:
+        rule = mlir.lower_fun(functools.partial(_triton_call, launch), multiple_results=True)
+        return rule(ctx, *operands)
+
+
+def _triton_call(launch: Launch, *operands: Any) -> Any:
+    capability = compute_capability()
+    compiler: dict[str, Any] = {"enable_fp_fusion": launch.fuses_products}
+    if _IS_BEFORE_0_4:
+        options = {"out_shape": launch.results, **compiler}
+    else:
+        if capability in _CARDS_IN_OLD_PTX:
+            compiler["ptx_version"] = _OLD_PTX
+        options = {"out_type": launch.results, "backend_options": compiler}
+    with warnings.catch_warnings():
+        # Its replacement, `jax.Ref`, is not in jax-triton 0.3.
+        warnings.filterwarnings("ignore", "input_output_aliases is deprecated")
+        return jax_triton.triton_call(
+            *operands,
+            kernel=_jitted(launch.name, launch.source(aliased_parameters=_IS_BEFORE_0_4)),
+            name=launch.name,
+            grid=(launch.programs,),
+            num_warps=launch.warps,
+            compute_capability=capability,
+            input_output_aliases=dict(launch.aliases),
+            **options,
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted(name: str, source: str) -> Any:
+    """Triton reads a function's text through `linecache`, once, so no file is needed."""
+    filename = f"<{name}>"
+    namespace = {"__name__": __name__, "tl": tl, "libdevice": libdevice}
+    exec(compile(source, filename, "exec"), namespace)
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    try:
+        return triton.jit(namespace[name])
+    finally:
+        del linecache.cache[filename]
+
+
+mlir.register_lowering(_launch_p, _lower, platform="cuda")
