@@ -19,7 +19,7 @@ import numpy as np
 import jaxstencil
 from benchmarks import harness
 from benchmarks.stencils import Shifted
-from jaxstencil._conformance.check import all_cases, check_case
+from jaxstencil._api.conformance.check import all_cases, check_case
 from jaxstencil.lowering import registry
 from jaxstencil.lowering.triton import step_tiling, tiling
 from tests.stencils import operations as kernels

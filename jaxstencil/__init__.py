@@ -1,14 +1,14 @@
 """Fast, differentiable stencils, strided views, ring buffers, masked loops and recurrences."""
 
 from jaxstencil import extend, rolling, signal
-from jaxstencil._masks import cond, masked, masked_while, piecewise, switch, vmap
-from jaxstencil._recurrences import scan_along_axis
-from jaxstencil._rings import Ring, RingBuffer, Sample, ring_extend, ring_insert
-from jaxstencil._stepping import explain_steps, iterate, scan
-from jaxstencil._trace.boundary import Dirichlet, Neumann
-from jaxstencil._trace.sharding import shard
-from jaxstencil._trace.stencil import stencil
-from jaxstencil._views import (
+from jaxstencil._api.masks import cond, masked, masked_while, piecewise, switch, vmap
+from jaxstencil._api.recurrences import scan_along_axis
+from jaxstencil._api.rings import Ring, RingBuffer, Sample, ring_extend, ring_insert
+from jaxstencil._api.stencils.boundary import Dirichlet, Neumann
+from jaxstencil._api.stencils.sharding import shard
+from jaxstencil._api.stencils.stencil import stencil
+from jaxstencil._api.stepping import explain_steps, iterate, scan
+from jaxstencil._api.views import (
     as_strided,
     from_buffer,
     fuse,

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._trace.stencil import stencil
+from jaxstencil._api.stencils.stencil import stencil
 
 _GREATEST_DIFFERENCE = 1e-4
 

@@ -1,7 +1,7 @@
 """Add a back end, or teach the code generators an operation, from outside the package."""
 
+from jaxstencil._api.conformance.check import check_backend
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._conformance.check import check_backend
 from jaxstencil._ir.kernel_view import KernelView as Kernel
 from jaxstencil.lowering.operations import register_decomposition, register_op
 from jaxstencil.lowering.registry import get_lowering, register_lowering

@@ -15,8 +15,8 @@ from typing import Any
 
 import jax
 
+from jaxstencil._api.views.rolling import checked_ddof, roll
 from jaxstencil._ir.statistics import Extreme, Spread, Sum
-from jaxstencil._views.rolling import checked_ddof, roll
 
 __all__ = ["max", "mean", "min", "std", "sum", "var"]
 

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._arguments.arrays import as_array_if_data
-from jaxstencil._arguments.checks import static_int
-from jaxstencil._recurrences import lanes, parts
-from jaxstencil._recurrences.scan import as_arrays, scan_along_axis
+from jaxstencil._api.arguments.arrays import as_array_if_data
+from jaxstencil._api.arguments.checks import static_int
+from jaxstencil._api.recurrences import lanes, parts
+from jaxstencil._api.recurrences.scan import as_arrays, scan_along_axis
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.scan_along_axis import scan_along_axis_p
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxstencil import Ring, ring_extend, ring_insert
-from jaxstencil._rings import counting
+from jaxstencil._api.rings import counting
 
 Step = collections.namedtuple("Step", "seen action done")
 STEP = Step({"image": np.zeros((2, 3), np.float32)}, np.int8(0), False)

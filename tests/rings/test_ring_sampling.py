@@ -9,7 +9,7 @@ import pytest
 import scipy.stats
 
 from jaxstencil import Ring, ring_extend
-from jaxstencil._rings import draws
+from jaxstencil._api.rings import draws
 
 KEY = jax.random.key(0)
 # This kind compiles in a fraction of the time.

@@ -5,7 +5,7 @@ import functools
 import jax
 import pytest
 
-from jaxstencil._conformance.check import all_cases, check_case
+from jaxstencil._api.conformance.check import all_cases, check_case
 from tests import no_gpu
 
 pytestmark = pytest.mark.triton

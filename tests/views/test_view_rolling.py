@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxstencil import rolling
-from jaxstencil._views.rolling import roll
+from jaxstencil._api.views.rolling import roll
 
 NAMES = ["sum", "mean", "var", "std", "min", "max"]
 

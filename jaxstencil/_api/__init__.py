@@ -1,0 +1,1 @@
+"""A folder for each feature, which checks arguments and traces the user's functions."""

@@ -1,0 +1,136 @@
+"""`scan_along_axis`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstencil._api.arguments.arrays import as_array_if_data
+from jaxstencil._api.arguments.checks import check_function, static_int
+from jaxstencil._api.arguments.compiled import jit_per_function
+from jaxstencil._api.recurrences import lanes
+from jaxstencil._api.recurrences.step import trace_step
+from jaxstencil._ir.recurrence import Domain, assemble
+from jaxstencil.lowering import registry
+from jaxstencil.primitives.scan_along_axis import apply_recurrence, scan_along_axis_p
+
+
+def scan_along_axis(
+    f: Callable[..., tuple[Any, Any]],
+    init: Any,
+    xs: Any,
+    *params: Any,
+    axis: int = -1,
+    reverse: bool = False,
+    state_ndim: Any = None,
+    backend: str = "auto",
+) -> tuple[Any, Any]:
+    """Run `state, y = f(state, x, *params)` along one axis, for each lane of the other axes.
+
+    Any chunking of that axis, with the state passed on, gives the whole run's result.
+
+    Args:
+        f: one step of one lane, a pure JAX function. `state`, `x` and `y` may be pytrees.
+        init: the first state, which broadcasts against the lanes. It is promoted to the dtype
+            that `f` returns.
+        xs: the input. `f` sees one scalar of each leaf.
+        *params: values that are constant in time, and broadcast against the lanes. `f` sees one
+            scalar of each leaf, and may close over whole arrays.
+        axis: the axis of `xs` to run along, and that of `ys` too.
+        reverse: run from the last element to the first.
+        state_ndim: how many trailing axes of `init` make up one lane's state: an int, or a pytree
+            of them like `init`. By default none do, unless `f` only works on arrays.
+        backend: "auto", or the name of the back end that must run `f` and its derivatives.
+
+    Returns:
+        `(state, ys)`. Each leaf has the axes of the lanes first, and then those that `f` gave it.
+    """
+    check_function(f, "f", "(state, x, *params)")
+    registry.check_backend_name(scan_along_axis_p, backend)
+    if isinstance(reverse, jax.core.Tracer) or reverse not in (True, False):
+        raise TypeError(f"reverse must be True or False, and not traced; got {reverse!r}.")
+    init = as_arrays("init", init)
+    return _compiled(f)(
+        init,
+        as_arrays("xs", xs, (list, tuple, range)),
+        as_arrays("params", params),
+        axis=static_int(axis, "axis"),
+        reverse=bool(reverse),
+        ranks=None if state_ndim is None else lanes.ranks_of(state_ndim, init),
+        backend=backend,
+    )
+
+
+def as_arrays(name: str, tree: Any, sequences: Any = (list, range)) -> Any:
+    """A pytree whose leaves `jit` accepts. Buffers and `sequences` of numbers become arrays."""
+
+    def is_data(node: Any) -> bool:
+        return isinstance(node, sequences) and as_array_if_data(node, sequences) is not node
+
+    def converted(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        leaf = as_array_if_data(leaf, sequences)
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:
+            leaf = leaf.astype(leaf.dtype.newbyteorder("="))
+        try:
+            jax.typeof(leaf)
+        except TypeError:
+            got = f"{leaf!r:.80}. Close over anything else"
+            if isinstance(leaf, np.ndarray | np.generic):
+                got = f"the dtype {leaf.dtype}. Convert it to one that JAX has"
+            raise TypeError(
+                f"{name}{jax.tree_util.keystr(path)} must be a number or an array of numbers, got "
+                f"{got}."
+            ) from None
+        return leaf
+
+    return jax.tree.map_with_path(converted, tree, is_leaf=is_data)
+
+
+def _scan(
+    f: Callable[..., Any],
+    init: Any,
+    xs: Any,
+    params: tuple[Any, ...],
+    *,
+    axis: int,
+    reverse: bool,
+    ranks: tuple[int, ...] | None,
+    backend: str,
+) -> tuple[Any, Any]:
+    # With jit disabled, NumPy arrays and Python scalars arrive as they are.
+    init, xs, params = jax.tree.map(jnp.asarray, (init, xs, params))
+    states, inputs = (
+        lanes.leaves("init", init),
+        lanes.streams(xs, axis) + lanes.leaves("params", params),
+    )
+    readings = lanes.readings(states, lanes.broadcast(inputs)) if ranks is None else [ranks]
+    step = trace_step(f, init, xs, params, readings)
+    states = [
+        lanes.Operand(state.name, state.array.astype(item.dtype), item_rank=len(item.shape))
+        for state, item in zip(states, step.states)
+    ]
+    shape = lanes.broadcast(inputs + states)
+    axis %= len(shape) + 1
+    length = inputs[0].array.shape[inputs[0].time]
+    domain = Domain((*shape[:axis], length, *shape[axis:]), axis, reverse)
+    placed = [operand.place(domain) for operand in states + inputs]
+    placed += [(array, ()) for array in step.closed_over]
+    recurrence, used = assemble(
+        domain,
+        lambda i: placed[i][1],
+        dict(enumerate(step.updates)),
+        step.outputs,
+        range(len(states)),
+    )
+    results = apply_recurrence(recurrence, [placed[i][0] for i in used], backend=backend)
+    final = jax.tree.unflatten(jax.tree.structure(init), results[: len(states)])
+    return final, step.output_tree.unflatten(results[len(states) :])
+
+
+_compiled = jit_per_function(_scan, "scan_along_axis", ("axis", "reverse", "ranks", "backend"))

@@ -1,0 +1,1 @@
+"""The `stencil` decorator, and `shard`."""

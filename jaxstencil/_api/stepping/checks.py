@@ -1,0 +1,89 @@
+"""Checks the arguments of `iterate` and `scan`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstencil._api.arguments.checks import static_int
+
+MOST_STEPS = 2**31 - 1
+
+
+def arrays(tree: Any, name: str) -> Any:
+    def checked(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        try:
+            return jnp.asarray(leaf)
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{name}{jax.tree_util.keystr(path)} is {leaf!r}, which is not an array or a "
+                "number. Let the step close over it."
+            ) from error
+
+    return jax.tree.map_with_path(checked, tree)
+
+
+def step_count(steps: Any) -> Any:
+    """A Python int, or a traced int32 that is not negative."""
+    if not isinstance(steps, jax.core.Tracer):
+        return _count(steps, "steps", 0)
+    if steps.shape or not jnp.issubdtype(steps.dtype, jnp.integer):
+        raise TypeError(f"steps must be one integer, got {jax.typeof(steps).str_short()}.")
+    return jnp.clip(steps, 0, min(MOST_STEPS, np.iinfo(steps.dtype).max)).astype(jnp.int32)
+
+
+def checkpoint_count(checkpoints: Any) -> int | None:
+    return None if checkpoints is None else _count(checkpoints, "checkpoints", 1)
+
+
+def scan_length(xs: Any, length: Any) -> int:
+    lengths = {} if length is None else {"length": _count(length, "length", 0)}
+    for path, leaf in jax.tree.leaves_with_path(xs):
+        name = f"xs{jax.tree_util.keystr(path)}"
+        if not leaf.shape:
+            raise ValueError(f"{name} is a scalar, but needs a leading axis with a row per step.")
+        lengths[f"len({name})"] = _count(len(leaf), f"len({name})", 0)
+    if not lengths:
+        raise ValueError("scan needs xs or length, to know how many steps to take.")
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{name} is {size}" for name, size in lengths.items())
+        raise ValueError(f"The numbers of steps disagree: {listed}. Make them equal.")
+    return next(iter(lengths.values()))
+
+
+def pair(returned: Any) -> tuple[Any, Any]:
+    if not isinstance(returned, (tuple, list)) or len(returned) != 2:
+        raise TypeError(
+            f"step(state, x) must return a pair (state, y), got {jax.tree.structure(returned)}. "
+            "Return (state, None) if there is no output, or use iterate."
+        )
+    return returned[0], returned[1]
+
+
+def same_type(state: Any, following: Any, name: str) -> None:
+    expected: Any = jax.tree.structure(state)
+    if expected != jax.tree.structure(following):
+        raise TypeError(
+            f"{name} has structure {jax.tree.structure(following)}, but state has "
+            f"{expected}. Return the next state in the same structure."
+        )
+    for (path, old), new in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(following)):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            fix = (
+                "Cast the initial state, or the step's result."
+                if old.shape == new.shape
+                else "Keep its shape: boundary='valid' and stride change it."
+            )
+            raise TypeError(
+                f"state{jax.tree_util.keystr(path)} is {old.dtype}{list(old.shape)}, but the step "
+                f"makes it {new.dtype}{list(new.shape)}. {fix}"
+            )
+
+
+def _count(value: Any, name: str, least: int) -> int:
+    return static_int(value, name, least, MOST_STEPS)

@@ -1,6 +1,0 @@
-"""Branches and loops that respect their mask under `vmap`."""
-
-from jaxstencil._masks.control_flow import cond, masked_while, piecewise, switch
-from jaxstencil._masks.transform import masked, vmap
-
-__all__ = ["cond", "masked", "masked_while", "piecewise", "switch", "vmap"]

@@ -1,5 +1,0 @@
-"""Recurrences along one axis of an array."""
-
-from jaxstencil._recurrences.scan import scan_along_axis
-
-__all__ = ["scan_along_axis"]

@@ -1,5 +1,0 @@
-"""Time stepping."""
-
-from jaxstencil._stepping.loops import explain_steps, iterate, scan
-
-__all__ = ["explain_steps", "iterate", "scan"]

@@ -1,1 +1,0 @@
-"""Rewrites of user functions into the primitives."""
