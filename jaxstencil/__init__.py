@@ -1,6 +1,6 @@
 """Fast, differentiable stencils, strided views, ring buffers, masked loops and recurrences."""
 
-from jaxstencil import extend, rolling, signal
+from jaxstencil import extend, lowering, primitives, rolling, signal
 from jaxstencil._api.masks import cond, masked, masked_while, piecewise, switch, vmap
 from jaxstencil._api.recurrences import scan_along_axis
 from jaxstencil._api.rings import Ring, RingBuffer, Sample, ring_extend, ring_insert
@@ -31,10 +31,12 @@ __all__ = [
     "from_buffer",
     "fuse",
     "iterate",
+    "lowering",
     "masked",
     "masked_while",
     "moving_window",
     "piecewise",
+    "primitives",
     "ring_extend",
     "ring_insert",
     "rolling",

@@ -7,30 +7,37 @@ import pathlib
 
 import pytest
 
+from jaxstencil import extend, lowering, primitives
+
 ROOT = pathlib.Path(__file__).parent.parent
 
 # A part may import itself and any earlier row, but no other part of its own row.
 LAYERS = [
-    "_compat _meshes _movement _sizes _arguments",
-    "_graph",
-    "_kernel",
-    "_lowering.registry",
-    "_lowering.chunks _lowering.copy_nest _lowering.offsets _lowering.scalar",
-    "_lowering.xla",
-    "_lowering.pipeline",
-    "_lowering.llvm _lowering.triton",
-    "_primitives",
-    "_masks _recurrences _rings _stepping _trace _views",
-    "_conformance",
+    "_base",
+    "_ir",
+    "_transforms",
+    "_compiler",
+    "lowering.registry",
+    "lowering.chunks lowering.copy_nest lowering.offsets",
+    "lowering.xla",
+    "lowering.surround",
+    "lowering.llvm lowering.triton lowering.sharded",
+    "lowering.built_in lowering.operations",
+    "lowering",
+    "primitives",
+    "_api _api.arguments",
+    "_api.masks _api.recurrences _api.rings _api.stencils _api.stepping _api.views",
+    "_api.conformance",
     "extend rolling signal",
     "__init__",
     "__main__",
 ]
 HEIGHTS = {part: height for height, row in enumerate(LAYERS) for part in row.split()}
+IMPORTING_CALLS = ("import_module", "__import__")
 GENERATORS = {
-    "llvmlite": "_lowering.llvm",
-    "triton": "_lowering.triton",
-    "jax_triton": "_lowering.triton",
+    "llvmlite": "lowering.llvm",
+    "triton": "lowering.triton",
+    "jax_triton": "lowering.triton",
 }
 
 
@@ -43,16 +50,12 @@ SOURCES = {module_name(path): path.read_text() for path in (ROOT / "jaxstencil")
 
 def part_of(module):
     names = module.split(".")[1:] or ["__init__"]
-    return ".".join(names[: 2 if names[0] == "_lowering" else 1])
+    return ".".join(names[: 2 if names[0] in ("lowering", "_api") else 1])
 
 
 @functools.cache
 def nodes(source):
-    """Those that run, which leaves out imports that are made only for annotations."""
-    tree = ast.parse(source)
-    is_for_types = lambda x: isinstance(x, ast.If) and ast.unparse(x.test) == "TYPE_CHECKING"
-    tree.body = [statement for statement in tree.body if not is_for_types(statement)]
-    return list(ast.walk(tree))
+    return list(ast.walk(ast.parse(source)))
 
 
 def imported(source):
@@ -63,6 +66,18 @@ def imported(source):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, "a relative import would escape these checks"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(IMPORTING_CALLS):
+            yield from named_by(node.args[0])
+
+
+def named_by(argument):
+    """A name that is computed stands for every module that it could be."""
+    if isinstance(argument, ast.Constant):
+        assert not argument.value.startswith("."), "a relative import would escape these checks"
+        return [argument.value]
+    head = argument.values[0] if isinstance(argument, ast.JoinedStr) else None
+    prefix = head.value if isinstance(head, ast.Constant) else ""
+    return [module for module in SOURCES if module.startswith(prefix)]
 
 
 def own_imports(source):
@@ -81,7 +96,7 @@ EDGES = [(module, other) for module, source in SOURCES.items() for other in own_
 
 
 def test_every_part_has_a_layer():
-    assert {part_of(module) for module in SOURCES} - {"_lowering"} == set(HEIGHTS)
+    assert {part_of(module) for module in SOURCES} == set(HEIGHTS)
 
 
 def test_imports_run_downwards():
@@ -94,16 +109,38 @@ def test_no_modules_import_one_another():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_code_generators_are_reached_only_through_the_registry():
+def test_code_generators_are_reached_only_by_the_calls_that_need_them():
     """That is what lets llvmlite and Triton load on first use."""
     homes = set(GENERATORS.values())
-    assert [(a, b) for a, b in EDGES if part_of(b) in homes - {part_of(a)}] == []
+    reaching = {part_of(a) for a, b in EDGES if part_of(b) in homes - {part_of(a)}}
+    assert reaching == {"lowering.built_in", "lowering.operations"}
     assert [
         (module, name)
         for module, source in SOURCES.items()
         for name in imported(source)
         if GENERATORS.get(name.split(".")[0], part_of(module)) != part_of(module)
     ] == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f():\n    import jaxstencil.lowering.llvm.ops",
+        "if TYPE_CHECKING:\n    from jaxstencil.lowering.llvm.ops import Site",
+        "importlib.import_module('jaxstencil.lowering.llvm.ops')",
+        "import_module(f'jaxstencil.lowering.{name}')",
+        "__import__(name)",
+    ],
+)
+def test_imports_are_found_however_they_are_written(source):
+    assert "jaxstencil.lowering.llvm.ops" in own_imports(source)
+
+
+def test_the_public_folders_export_what_extend_does():
+    assert all(name.endswith("_p") for name in primitives.__all__)
+    exported = {name: getattr(x, name) for x in (primitives, lowering) for name in x.__all__}
+    others = {"Kernel", "check_backend"}
+    assert exported == {name: getattr(extend, name) for name in set(extend.__all__) - others}
 
 
 def test_only_compat_uses_private_parts_of_jax():
