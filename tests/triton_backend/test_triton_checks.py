@@ -1,8 +1,10 @@
 """The checks that need no GPU must themselves be able to fail."""
 
+import re
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -92,3 +94,29 @@ def test_a_missing_dependency_fails_where_it_is_required(required, outcome, monk
     request.node.add_marker(pytest.mark.triton)
     with pytest.raises(outcome.Exception, match="needs its-package"):
         no_gpu.pytest_runtest_setup(request.node)
+
+
+def ptx_of(kernel, capability=90):
+    lowered = no_gpu.lowered_for_cuda(stencil(kernel, backend="triton"), X, capability=capability)
+    (code,) = no_gpu.machine_code(lowered)
+    return code.ptx
+
+
+@pytest.mark.triton
+def test_subnormal_numbers_are_not_flushed():
+    """With `.ftz`, the ceiling of 1e-40 would be 0."""
+    ptx = ptx_of(lambda a: (jnp.ceil(a[0]), jnp.floor(a[0]), jnp.sqrt(a[0]), a[0] / a[1]))
+    assert "cvt.rpi.f32.f32" in ptx and ".ftz" not in ptx
+
+
+@pytest.mark.triton
+def test_quotients_are_correctly_rounded():
+    ptx = ptx_of(lambda a: (a[0] / 41, a[0] / a[1]))
+    assert set(re.findall(r"\bdiv\.(\w+)\.f32", ptx)) == {"rn"}
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("capability", [80, 90, 120])
+def test_cuda_13_0_can_read_the_ptx(capability):
+    version = re.search(r"\.version (\d+)\.(\d+)", ptx_of(lambda a: a[1], capability))
+    assert tuple(map(int, version.groups())) <= (9, 0)

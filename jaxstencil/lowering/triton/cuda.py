@@ -16,6 +16,8 @@ import triton
 import triton.language as tl
 from jax.extend import core
 from jax.interpreters import mlir
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.language.extra.cuda import libdevice
 
 from jaxstencil.lowering.triton.function import LANGUAGE_LOCK, Launch
@@ -48,33 +50,71 @@ def compute_capability() -> int:
 
 
 def _lower(ctx: Any, *operands: Any, launch: Launch) -> Any:
-    with LANGUAGE_LOCK:
-        rule = mlir.lower_fun(functools.partial(_triton_call, launch), multiple_results=True)
-        return rule(ctx, *operands)
-
-
-def _triton_call(launch: Launch, *operands: Any) -> Any:
     capability = compute_capability()
-    compiler: dict[str, Any] = {"enable_fp_fusion": launch.fuses_products}
-    if _IS_BEFORE_0_4:
-        options = {"out_shape": launch.results, **compiler}
-    else:
-        if capability in _CARDS_IN_OLD_PTX:
-            compiler["ptx_version"] = _OLD_PTX
-        options = {"out_type": launch.results, "backend_options": compiler}
+    # Triton's default has libdevice flush subnormal numbers to zero, which XLA does not.
+    options: dict[str, Any] = {
+        "enable_fp_fusion": launch.fuses_products,
+        "enable_reflect_ftz": False,
+    }
+    if capability in _CARDS_IN_OLD_PTX:
+        options["ptx_version"] = _OLD_PTX
+    common = {
+        "name": launch.name,
+        "grid": (launch.programs,),
+        "num_warps": launch.warps,
+        "compute_capability": capability,
+    }
+    lower = _lower_before_0_4 if _IS_BEFORE_0_4 else _lower_since_0_4
+    with LANGUAGE_LOCK:
+        return lower(ctx, operands, launch, options, **common)
+
+
+def _lower_since_0_4(
+    ctx: Any, operands: Sequence[Any], launch: Launch, options: dict[str, Any], **common: Any
+) -> Any:
+    call = functools.partial(
+        jax_triton.triton_call,
+        kernel=_jitted(launch.name, launch.source()),
+        out_type=launch.results,
+        input_output_aliases=dict(launch.aliases),
+        backend_options=options,
+        **common,
+    )
     with warnings.catch_warnings():
         # Its replacement, `jax.Ref`, is not in jax-triton 0.3.
         warnings.filterwarnings("ignore", "input_output_aliases is deprecated")
-        return jax_triton.triton_call(
-            *operands,
-            kernel=_jitted(launch.name, launch.source(aliased_parameters=_IS_BEFORE_0_4)),
-            name=launch.name,
-            grid=(launch.programs,),
-            num_warps=launch.warps,
-            compute_capability=capability,
-            input_output_aliases=dict(launch.aliases),
-            **options,
-        )
+        return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
+
+
+def _lower_before_0_4(
+    ctx: Any, operands: Sequence[Any], launch: Launch, options: dict[str, Any], **common: Any
+) -> Any:
+    """Its `triton_call` passes no options on, but its lowering rule takes the compiler to use.
+
+    That is version 0.3.1 alone, which is the last for Python 3.11.
+    """
+
+    class Compiler(CUDABackend):
+        def parse_options(self, given: dict[str, Any]) -> Any:
+            return super().parse_options(given | options)
+
+    return jax_triton.triton_lib.triton_kernel_call_lowering(
+        lambda device, capability: Compiler(GPUTarget("cuda", capability, 32)),
+        ctx,
+        *operands,
+        fn=_jitted(launch.name, launch.source(aliased_parameters=True)),
+        scalar_args=(),
+        custom_call_target_name="triton_kernel_call",
+        out_shapes=launch.results,
+        num_stages=None,
+        num_ctas=1,
+        enable_fp_fusion=launch.fuses_products,
+        input_output_aliases=launch.aliases,
+        zeroed_outputs=(),
+        debug=False,
+        serialized_metadata=b"",
+        **common,
+    )
 
 
 @functools.lru_cache(maxsize=256)

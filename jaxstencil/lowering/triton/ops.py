@@ -48,7 +48,10 @@ def _ordering(fun: Callable[..., Value], site: Site, x: Value, y: Value) -> Valu
 
 def _divide(name: str, site: Site, x: Value, y: Value) -> Value:
     if site.dtype.kind == "f":
-        return x / y if name == "div" else site.libdevice("fmod", x, y)
+        if name == "rem":
+            return site.libdevice("fmod", x, y)
+        # Triton's `/` may be two units off in float32, even where the quotient is whole.
+        return site.intrinsic("div_rn", x, y) if site.dtype == np.float32 else x / y
     is_zero, unsigned = y.equals(0), f"u{site.dtype.itemsize}"
     top, bottom = abs(x).view(unsigned), abs(y).view(unsigned).max(1)
     result = (top // bottom if name == "div" else top % bottom).view(site.dtype)
