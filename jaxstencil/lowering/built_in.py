@@ -11,6 +11,7 @@ from typing import Any
 
 from jax.extend import core
 
+from jaxstencil._base.unsupported import Unavailable
 from jaxstencil.lowering.registry import register_lowering
 
 
@@ -24,7 +25,10 @@ def register_xla(primitive: core.Primitive, module: str, name: str = "lower") ->
 
 def register_llvm(primitive: core.Primitive, module: str, name: str = "lower") -> None:
     def rule(*arrays: Any, **params: Any) -> Any:
-        imported = importlib.import_module(f"jaxstencil.lowering.llvm.{module}")
+        try:
+            imported = importlib.import_module(f"jaxstencil.lowering.llvm.{module}")
+        except (ImportError, OSError, RuntimeError) as error:
+            raise Unavailable(f"llvmlite could not be loaded ({error!r})") from error
         return getattr(imported, name)(*arrays, **params)
 
     register_lowering(primitive, "llvm", rule, platforms="cpu")

@@ -6,6 +6,8 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jaxstencil._base import compat, meshes
-from jaxstencil._base.unsupported import Unsupported
+from jaxstencil._base.unsupported import Unavailable, Unsupported
 from jaxstencil._ir.placement import backend_name
 
 Rule = Callable[..., Any]
@@ -40,6 +42,7 @@ class _Lowering:
 
 _lowerings: dict[core.Primitive, dict[str, _Lowering]] = {}
 _spreaders: dict[core.Primitive, Rule] = {}
+_warned_of: set[str] = set()
 _notes: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("notes", default=None)
 _has_fallback = contextvars.ContextVar("has_fallback", default=False)
 
@@ -145,12 +148,15 @@ def run(
     """Trace the first rule that accepts, out of those that `backend` allows."""
     table = _table(primitive)
     preferred = [name for name in _PREFERRED.get(platform, ()) if name in table]
+    is_switched_off = backend == "auto" and os.environ.get("JAXSTENCIL_NATIVE") == "0"
     candidates = [*preferred, "xla"] if backend == "auto" else [backend]
     passed_over: dict[str, str] = {}
     for name in candidates:
         lowering = table[name]
         token = _has_fallback.set(name != candidates[-1])
         try:
+            if is_switched_off and name != "xla":
+                raise Unsupported("JAXSTENCIL_NATIVE is 0")
             if lowering.platforms is not None and platform not in lowering.platforms:
                 where, hint = " and ".join(lowering.platforms), _OFF_PLATFORM_HINTS.get(name, "")
                 raise Unsupported(f"it runs on {where}, not {platform}{hint}")
@@ -158,14 +164,27 @@ def run(
         except Unsupported as declined:
             if name == candidates[-1]:
                 fix = "" if name == "xla" else " Use backend='auto' or backend='xla'."
-                raise Unsupported(
+                raise (Unavailable if isinstance(declined, Unavailable) else Unsupported)(
                     f"backend={name!r} cannot run this {primitive.name}: {declined}.{fix}"
                 ) from declined
+            if isinstance(declined, Unavailable):
+                _warn_once(name, declined)
             passed_over[name] = str(declined)
             (_notes.get() or []).clear()
         finally:
             _has_fallback.reset(token)
     raise AssertionError("the last candidate either returns or raises")
+
+
+def _warn_once(backend: str, reason: Unavailable) -> None:
+    if backend not in _warned_of:
+        _warned_of.add(backend)
+        warnings.warn(
+            f"jaxstencil is using XLA, which is slower, in place of backend={backend!r}: {reason}. "
+            "Set JAXSTENCIL_NATIVE=0 to use XLA without this warning.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def prefer_another(reason: str) -> None:

@@ -35,7 +35,7 @@ def call_on_guarded_arrays(emit_task, operands, results, *, tasks, scratch_bytes
     task = native.define_task(emit_task, operands, results, tasks)
     task.linkage = "external"
     name = f"guarded_{id(task)}_{hash(str(task.module))}"
-    library = compiler._link(str(task.module), host.target(), name, task.name, {})
+    address = compiler.load(str(task.module), host.target(), task.name, name)
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
     def run(*arrays):
@@ -45,7 +45,7 @@ def call_on_guarded_arrays(emit_task, operands, results, *, tasks, scratch_bytes
             scratch = guarded(np.full(-(-scratch_bytes // 64) * 64, 255, np.uint8), side)
             table = np.array([x.ctypes.data for x in buffers], np.uintp)
             for index in range(tasks):
-                signature(library[task.name])(table.ctypes.data, index, scratch.ctypes.data)
+                signature(address)(table.ctypes.data, index, scratch.ctypes.data)
         return buffers[len(arrays) :]
 
     return jax.pure_callback(run, list(results), *operands)
@@ -127,12 +127,12 @@ def test_indices_have_64_bits(monkeypatch):
     monkeypatch.setattr(native, "call", keep_task)
     ours = stencil(lambda a: a[-1, 0] + a[0, 1], boundary="edge", dtype="u1", backend="llvm")
     ours.explain(jax.ShapeDtypeStruct(shape, np.uint8))
-    library = compiler._link(ran["text"], host.target(), "wide_indices", "task", {})
+    address = compiler.load(ran["text"], host.target(), "task", "wide_indices")
     lazily = lambda: mmap.mmap(-1, math.prod(shape), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     source, result = (np.frombuffer(lazily(), np.uint8).reshape(shape) for _ in range(2))
     source[-2:, -2:] = [[1, 2], [4, 8]]
     table, scratch = np.uintp([source.ctypes.data, result.ctypes.data]), noise(ran["scratch"] + 1)
     last = -pow(native._spread(ran["tasks"]), -1, ran["tasks"]) % ran["tasks"]
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-    signature(library["task"])(table.ctypes.data, last, scratch.ctypes.data)
+    signature(address)(table.ctypes.data, last, scratch.ctypes.data)
     assert result[-1, -3:].tolist() == [4, 9, 10]

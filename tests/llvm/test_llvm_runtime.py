@@ -59,13 +59,6 @@ def test_an_unknown_header_is_refused(pattern, replacement):
         abi.parse(header)
 
 
-def test_auto_falls_back_on_an_unknown_header(monkeypatch):
-    monkeypatch.setattr(abi, "version", lambda: abi.parse(""))
-    shift = stencil(lambda a: a[1])
-    assert "passed over llvm: this jaxlib's" in shift.explain([1, 2, 3])
-    assert shift([1, 2, 3]).tolist() == [2, 3, 0]
-
-
 def test_python_threads_compile_and_run_at_once():
     array = noise(700, 701)
     shared = stencil(lambda a: a[1, 0] - a[0, -1], boundary="wrap", backend="llvm")

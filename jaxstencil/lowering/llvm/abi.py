@@ -13,7 +13,7 @@ import sys
 
 import jax
 
-from jaxstencil._base.unsupported import Unsupported
+from jaxstencil._base.unsupported import Unavailable
 
 _HEAD = {"struct_size": 0, "extension_start": 8}
 
@@ -50,13 +50,13 @@ def header_path() -> pathlib.Path:
 
 @functools.cache
 def version() -> tuple[int, int]:
-    """The interface's version. Raises `Unsupported` if its layout is not the one above."""
+    """The interface's version. Raises `Unavailable` if its layout is not the one above."""
     if sys.platform == "win32" or sys.maxsize < 2**32:
-        raise Unsupported("it needs a 64-bit Linux or macOS")
+        raise Unavailable("it needs a 64-bit Linux or macOS")
     try:
         return parse(header_path().read_text())
     except OSError as error:
-        raise Unsupported(f"XLA's FFI header cannot be read ({error})") from None
+        raise Unavailable(f"XLA's FFI header cannot be read ({error})") from None
 
 
 def parse(header: str) -> tuple[int, int]:
@@ -78,5 +78,5 @@ def parse(header: str) -> tuple[int, int]:
         and all(offsets.get(f"XLA_FFI_{name}") == offset for name, offset in FUNCTIONS.items())
     )
     if not is_known:
-        raise Unsupported("this jaxlib's foreign function interface has an unknown layout")
+        raise Unavailable("this jaxlib's foreign function interface has an unknown layout")
     return numbers[0], numbers[1]

@@ -16,12 +16,13 @@ import jax
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from jaxstencil._base.unsupported import Unavailable
 from jaxstencil.lowering.llvm import host, launcher
 
 HANDLER = "handler"
 
-# XLA cannot forget a target, so its library, about 55 KB, stays for the life of the process.
-_libraries: dict[str, Any] = {}
+# XLA cannot forget a target, so its code stays for the life of the process.
+_registered: set[str] = set()
 _lock = threading.RLock()
 
 
@@ -32,19 +33,23 @@ def register(module: ir.Module) -> str:
     """
     text, target = str(module), host.target()
     name = "jaxstencil_" + hashlib.sha256(f"{target}{text}".encode()).hexdigest()[:32]
-    if name not in _libraries:
+    if name not in _registered:
         _without_interruption(functools.partial(_register, text, target, name))
     return name
 
 
 def _register(text: str, target: host.Target, name: str) -> None:
     with _lock:
-        if name in _libraries:
+        if name in _registered:
             return
-        library = _link(text, target, name, HANDLER, {launcher.NAME: _launcher()[launcher.NAME]})
-        handler = ctypes.cast(library[HANDLER], ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p))
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-        _libraries[name] = library
+        try:
+            _load_launcher()
+            address = load(text, target, HANDLER, name)
+            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+        except Exception as error:
+            raise Unavailable(f"its code could not be built or loaded ({error!r})") from error
+        _registered.add(name)
 
 
 def _without_interruption(work: Callable[[], None]) -> None:
@@ -65,32 +70,41 @@ def _without_interruption(work: Callable[[], None]) -> None:
 
 
 @functools.cache
-def _launcher() -> Any:
-    return _link(str(launcher.build()), host.Target("", "", 128), "launcher", launcher.NAME, {})
+def _load_launcher() -> None:
+    load(str(launcher.build()), host.Target("", "", 128), launcher.NAME, launcher.NAME)
 
 
-def _link(
-    text: str, target: host.Target, name: str, exported: str, imported: dict[str, int]
-) -> Any:
-    builder = llvm.JITLibraryBuilder().add_object_img(_object_code(text, target, name))
-    for symbol, address in imported.items():
-        builder.import_symbol(symbol, address)
-    return _keep_for_ever(builder.add_current_process().export_symbol(exported).link(_jit(), name))
+def load(text: str, target: host.Target, function: str, name: str) -> int:
+    """The address of a module's one exported function, under a `name` that is not yet taken."""
+    code, engine = _object_code(text, target, function, name), _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address(name)
 
 
-def _object_code(text: str, target: host.Target, name: str) -> bytes:
+def _object_code(text: str, target: host.Target, function: str, name: str) -> bytes:
     machine = _machine(target)
     # A context of its own lets the module's types and constants be freed with it.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.get_function(function).name = name
         module.verify()
         _optimize(module, machine)
+        _check_calls(module)
         if directory := os.environ.get("JAXSTENCIL_DUMP_TO"):
             pathlib.Path(directory).mkdir(parents=True, exist_ok=True)
             pathlib.Path(directory, f"{name}.ll").write_text(str(module))
             with module.clone() as copy:
                 pathlib.Path(directory, f"{name}.s").write_text(machine.emit_assembly(copy))
         return machine.emit_object(module)
+
+
+def _check_calls(module: Any) -> None:
+    """The engine reports no missing symbol, and the code would crash at the call."""
+    process = ctypes.CDLL(None)
+    for name in [function.name for function in module.functions if function.is_declaration]:
+        if not (name.startswith("llvm.") or name == launcher.NAME or hasattr(process, name)):
+            raise OSError(f"this process has no function called {name}")
 
 
 def _optimize(module: Any, machine: Any) -> None:
@@ -108,21 +122,25 @@ def _optimize(module: Any, machine: Any) -> None:
                 manager.detach()
 
 
-@functools.cache
-def _machine(target: host.Target) -> Any:
+def _new_machine(target: host.Target) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    # The engine may load an object's code and its constants far apart, which `jit` allows for.
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=2, jit=True
     )
 
 
+_machine = functools.cache(_new_machine)
+
+
 @functools.cache
-def _jit() -> Any:
-    return _keep_for_ever(llvm.create_lljit_compiler(use_jit_link=True))
-
-
-def _keep_for_ever(resource: Any) -> Any:
-    """XLA's threads may still be running this code while the interpreter shuts down."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
-    return resource
+def _engine() -> Any:
+    """MCJIT, since llvmlite calls its ORC interface experimental, and skips the tests of it."""
+    llvm.check_jit_execution()
+    machine, empty = _new_machine(host.Target("", "", 128)), llvm.parse_assembly("")
+    empty.triple = machine.triple
+    engine = llvm.create_mcjit_compiler(empty, machine)
+    # XLA's threads may still be running its code while the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine

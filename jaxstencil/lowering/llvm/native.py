@@ -41,7 +41,8 @@ class Task:
 def task_count(work: float, units: int) -> int:
     """How many tasks to make of `work` scalar operations, which split into at most `units`.
 
-    It does not depend on the number of threads, so neither does the order of any sum.
+    It does not depend on the number of threads, so neither does the order of a sum by tasks.
+    Fused time steps are the exception: they sum by tiles, which are cut to suit the cores.
     """
     return int(max(1, min(work // _LEAST_WORK, units, _MOST_TASKS)))
 
