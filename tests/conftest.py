@@ -39,6 +39,13 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(
+    params=["xla", "llvm", pytest.param("triton_interpreter", marks=pytest.mark.triton)]
+)
+def any_backend(request):
+    return request.param
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

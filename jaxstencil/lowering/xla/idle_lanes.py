@@ -135,16 +135,17 @@ def _exposed(outputs: Sequence[Value]) -> set[Value]:
 def _apply(
     active: Any,
     differing: set[Value],
-    steps: set[Step],
+    reached: set[tuple[Value, ...]],
     pooled: set[Value],
     step: Step,
     arguments: Sequence[Any],
 ) -> Sequence[Any]:
     """A masked flow whose operands are the same in every lane runs once, for them all."""
-    if any(x in differing or x.step in steps for x in step.inputs):
-        steps.add(step)
+    # A step is known by its inputs, which it keeps when `steadied` rewrites it.
+    if any(x in differing or (x.step and x.step.inputs in reached) for x in step.inputs):
+        reached.add(step.inputs)
     summed = frozenset(value.index for value in pooled if value.step is step)
-    if not summed and (step not in steps or step.name not in MASKED):
+    if not summed and (step.inputs not in reached or step.name not in MASKED):
         return graph.bind_step(step, arguments)
     (control, *rest), params, idle = arguments, step.eqn.params, 0
     if summed:

@@ -19,7 +19,7 @@ from jaxstencil._ir.jaxprs import split
 from jaxstencil._transforms.control import rewind
 from jaxstencil.lowering.xla import idle_lanes
 from jaxstencil.lowering.xla.idle_lanes import Live
-from jaxstencil.lowering.xla.rounding import steadied
+from jaxstencil.lowering.xla.rounding import needs_steadying, steadied
 
 _ONE_LANE_AT_A_TIME = (None, "sequential", "sequential_unrolled")
 
@@ -71,7 +71,7 @@ def _one_lane(flow: Flow, control: Any, *arrays: Any) -> list[Any]:
 
 
 def _call(jaxpr: jaxprs.Jaxpr, *arrays: Any) -> list[Any]:
-    if not any(eqn.primitive is lax.eq_p for eqn in jaxprs.equations([jaxpr])) or jaxpr.effects:
+    if not any(map(needs_steadying, jaxprs.equations([jaxpr]))) or jaxpr.effects:
         return call_locally(jaxpr, *arrays)
     _, outputs = graph.as_graph(jaxpr)
     run = lambda _, *xs: graph.evaluate(outputs, lambda x: xs[x.label], apply=steadied(outputs))

@@ -1,11 +1,14 @@
-"""Keeps a float the same wherever XLA computes it, if it is to be tested for equality.
+"""Keeps XLA from rounding a float in ways that change what a program decides.
 
-XLA may compute a value twice, and fuse a product into a sum only once. The derivative of a maximum
-then finds no value equal to that maximum, and divides by zero.
+It multiplies by a reciprocal in place of dividing, so 41 / 41 falls short of 1 and is truncated to
+0. It may also compute a value twice, and fuse a product into a sum only once. The derivative of a
+maximum then finds no value equal to that maximum, and divides by zero.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,45 +22,68 @@ from jaxstencil._ir.graph import Step, Value
 
 Apply = Callable[[Step, Sequence[Any]], Sequence[Any]]
 
-# XLA turns division by a constant into a product.
 _PRODUCTS = {"mul", "div", "square", "integer_pow"}
-_CONTROL_FLOW = {"cond", "scan", "while"}
+_HOLDERS = {"cond", "custom_jvp_call", "custom_vjp_call", "scan", "while"}
 
 
 def steadied(outputs: Sequence[Value], apply: Apply = graph.bind_step) -> Apply:
-    """`apply`, with the products behind each such test rounded before they are used."""
+    """`apply`, with true divisions, and with the products behind each test of equality rounded."""
     tested: list[Value] = []
     for value in graph.ancestors(outputs):
         if (step := value.step) is None:
             continue
         if step.name == "eq" and all(map(_is_computed_float, step.inputs)):
             tested += step.inputs
-        elif step.name in _CONTROL_FLOW and graph.contains(step.eqn, _compares_floats):
+        elif step.name in _HOLDERS and graph.contains(step.eqn, _compares_floats):
             tested.append(value)
     behind = {value.step for value in graph.ancestors(tested)}
-    return lambda step, arguments: (
-        _with_rounding(step, arguments, apply) if step in behind else apply(step, arguments)
-    )
+    return lambda step, arguments: _steady(step, arguments, apply, rounds=step in behind)
 
 
-def _with_rounding(step: Step, arguments: Sequence[Any], apply: Apply = graph.bind_step) -> Any:
-    if step.name in _CONTROL_FLOW and not step.eqn.effects:
-        params = {name: _rounding_within(param) for name, param in step.eqn.params.items()}
-        step = Step(step.eqn.replace(params=params), step.inputs)
+def needs_steadying(eqn: core.JaxprEqn) -> bool:
+    return _compares_floats(eqn) or _divides_floats(eqn)
+
+
+def _steady(
+    step: Step, arguments: Sequence[Any], apply: Apply = graph.bind_step, *, rounds: bool
+) -> Sequence[Any]:
+    eqn = step.eqn
+    if _divides_floats(eqn):
+        arguments = _with_hidden_divisor(*arguments)
+    can_open = step.name in _HOLDERS and not eqn.effects
+    if can_open and (rounds or graph.contains(eqn, _divides_floats)):
+        params = {name: _steady_within(param, rounds) for name, param in eqn.params.items()}
+        step = Step(eqn.replace(params=params), step.inputs)
     results = apply(step, arguments)
-    if step.name in _PRODUCTS and jnp.issubdtype(step.avals[0].dtype, jnp.floating):
+    if rounds and step.name in _PRODUCTS and jnp.issubdtype(step.avals[0].dtype, jnp.floating):
         return list(map(_rounded, results))
     return results
 
 
-def _rounding_within(param: Any) -> Any:
+def _steady_within(param: Any, rounds: bool) -> Any:
     if type(param) is tuple:
-        return tuple(map(_rounding_within, param))
+        return tuple(_steady_within(each, rounds) for each in param)
     if not isinstance(param, core.ClosedJaxpr):
         return param
     _, outputs = graph.as_graph(param)
-    fun = lambda *xs: graph.evaluate(outputs, lambda leaf: xs[leaf.label], apply=_with_rounding)
+    apply = functools.partial(_steady, rounds=rounds)
+    fun = lambda *xs: graph.evaluate(outputs, lambda leaf: xs[leaf.label], apply=apply)
     return compat.make_jaxpr(fun, *param.in_avals)
+
+
+def _divides_floats(eqn: core.JaxprEqn) -> bool:
+    """Unless it is by a power of two, whose reciprocal is exact."""
+    divisor: Any = eqn.invars[1] if eqn.primitive is lax.div_p else None
+    if divisor is None or not jnp.issubdtype(divisor.aval.dtype, jnp.floating):
+        return False
+    is_known = isinstance(divisor, core.Literal) and not jnp.ndim(divisor.val)
+    return not is_known or abs(math.frexp(float(divisor.val))[0]) != 0.5
+
+
+def _with_hidden_divisor(x: Any, y: Any) -> list[Any]:
+    """The same quotient, of operands in which XLA sees no constant, broadcast or other quotient."""
+    x = _rounded(x)
+    return [x, jnp.where(x != x, x, y)]
 
 
 def _compares_floats(eqn: core.JaxprEqn) -> bool:
