@@ -1,8 +1,12 @@
 """Ring buffers: an immutable pytree for JAX code, and a mutable one for Python loops."""
 
+from jaxstencil._api.rings import flax_state
 from jaxstencil._api.rings.buffer import RingBuffer
 from jaxstencil._api.rings.insert import ring_extend, ring_insert
 from jaxstencil._api.rings.ring import Ring
 from jaxstencil._api.rings.sampling import Sample
+from jaxstencil._base.imports import when_imported
 
 __all__ = ["Ring", "RingBuffer", "Sample", "ring_extend", "ring_insert"]
+
+when_imported("flax.serialization", flax_state.register)
