@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,6 +25,8 @@ ConcreteArray = ArrayImpl
 
 # Its `value` is quicker to read than `jax.config.jax_disable_jit`.
 disable_jit = private_config.disable_jit
+
+Operation = Callable[[Any, Sequence[Any]], Any]
 
 _JAX_PRIMITIVES = {
     value.name: value
@@ -105,15 +109,78 @@ def jit_of_primitive(primitive: core.Primitive, params: dict[str, Any]) -> Calla
     return jax.jit(call)
 
 
+@contextlib.contextmanager
+def plain_control_flow() -> Iterator[None]:
+    """Trace loops and branches as the primitives that this package reads.
+
+    `jax.disable_jit` would unroll them, and `jax_scan3` would keep their state in references.
+    """
+    with jax.disable_jit(False), private_config.scan3(False):
+        yield
+
+
 def make_jaxpr(fun: Callable[..., Any], *args: Any, return_shape: bool = False) -> Any:
-    """Trace `fun` with its loops and branches intact, which `jax.disable_jit` would unroll."""
-    with jax.disable_jit(False):
+    with plain_control_flow():
         return jax.make_jaxpr(fun, return_shape=return_shape)(*args)  # type: ignore[call-overload]
 
 
 def current_trace() -> Any:
     with core.take_current_trace() as trace:
         return trace
+
+
+class InterposedTrace(private_core.Trace):
+    """Comes between a function and the current trace, and sees each operation in `apply`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parent = current_trace()
+        self.requires_low = self.parent.requires_low
+
+    def apply(self, operation: Operation, operands: Sequence[Any], *, is_call: bool) -> Any:
+        """`operation(trace, operands)` gives the results. A call has a function yet to trace."""
+        raise NotImplementedError
+
+    def stage_value(self, value: Any) -> Any:
+        return self.apply(lambda trace, xs: trace.stage_value(*xs), [value], is_call=False)
+
+    def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
+        operation = lambda trace, xs: trace.process_primitive(primitive, xs, params)
+        return self.apply(operation, operands, is_call=False)
+
+    def process_call(self, primitive: Any, fun: Any, operands: Any, params: Any, /) -> Any:
+        operation = lambda trace, xs: trace.process_call(primitive, fun, xs, params)
+        return self.apply(operation, operands, is_call=True)
+
+    def _process_with_functions(self, method: str, *args: Any, **params: Any) -> Any:
+        operation = lambda trace, xs: getattr(trace, method)(*args[:-1], xs, **params)
+        return self.apply(operation, args[-1], is_call=True)
+
+    process_custom_jvp_call: Any = functools.partialmethod(
+        _process_with_functions, "process_custom_jvp_call"
+    )
+    process_custom_vjp_call: Any = functools.partialmethod(
+        _process_with_functions, "process_custom_vjp_call"
+    )
+    process_shard_map = functools.partialmethod(_process_with_functions, "process_shard_map")
+
+
+def is_jax_file(filename: str) -> bool:
+    return filename.startswith(os.path.join(jax.__path__[0], ""))
+
+
+def where_plus_was_written(eqn: core.JaxprEqn) -> str | None:
+    """The file and line, if the equation came from the operator `+` in code outside JAX."""
+    frames: Iterator[Any] = iter(
+        eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+    )
+    for frame in itertools.takewhile(lambda frame: is_jax_file(frame.file_name), frames):
+        if frame.function_name in ("_operator_add", "_operator_radd"):
+            caller = next(x for x in frames if not x.function_name.endswith(("__", ".op")))
+            return (
+                None if is_jax_file(caller.file_name) else f"{caller.file_name}:{caller.line_num}"
+            )
+    return None
 
 
 def is_top_level() -> bool:

@@ -1,6 +1,12 @@
-"""Rounding of sizes."""
+"""Rounding and comparing sizes."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
 
 
 def ceil_div(size: int, unit: int) -> int:
@@ -14,3 +20,12 @@ def round_up(size: int, unit: int) -> int:
 def floor_power_of_two(size: int) -> int:
     """The greatest that is at most `size`, or 1 if none is."""
     return 1 << (max(1, size).bit_length() - 1)
+
+
+def comparable(size: Any) -> float:
+    """Under `jax.export` a size may be symbolic, and then counts as larger than any other."""
+    return math.inf if jax.export.is_symbolic_dim(size) else size
+
+
+def any_symbolic(sizes: Iterable[Any]) -> bool:
+    return any(map(jax.export.is_symbolic_dim, sizes))

@@ -76,7 +76,7 @@ def trace(fun: Callable[[Request], Sequence[Any]]) -> list[Value]:
 
         return list(fun(request))
 
-    with jax.disable_jit(False), meshes.off_mesh():
+    with compat.plain_control_flow(), meshes.off_mesh():
         return from_jaxpr(jax.make_jaxpr(traced)(), [])
 
 

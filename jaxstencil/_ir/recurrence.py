@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxstencil._base.sizes import comparable
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Value
 
@@ -127,15 +127,12 @@ def assemble(
     return recurrence, labels
 
 
-def size_of(array: Any) -> float:
-    """A size that can be compared. Under `jax.export`, a symbolic one counts as the largest."""
-    return math.inf if jax.export.is_symbolic_dim(array.size) else array.size
-
-
 def lane_sharding(recurrence: Recurrence, avals: Sequence[Any]) -> Callable[[Layout], Any]:
     """The explicit sharding for each layout. Lanes are split as the largest operand has them."""
     names: dict[int, Any] = {}
-    for aval, layout in sorted(zip(avals, recurrence.layouts), key=lambda pair: -size_of(pair[0])):
+    for aval, layout in sorted(
+        zip(avals, recurrence.layouts), key=lambda pair: -comparable(pair[0].size)
+    ):
         for axis, name in zip(layout, aval.sharding.spec):
             is_free = set(jax.tree.leaves(names)).isdisjoint(jax.tree.leaves(name))
             if name is not None and is_free and axis != recurrence.domain.axis:

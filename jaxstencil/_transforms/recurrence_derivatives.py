@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxstencil._base.sizes import comparable
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Request, Value
 from jaxstencil._ir.jaxprs import of_some
@@ -117,7 +118,7 @@ def transpose(
     states = [i for i in linear if i < count]
     streams = [i for i in linear if domain.axis in recurrence.layouts[i]]
     sums = [i for i in linear if i not in states and i not in streams]
-    long = jax.export.is_symbolic_dim(domain.length) or domain.length > _LONGEST_PLAIN_SUM
+    long = comparable(domain.length) > _LONGEST_PLAIN_SUM
     compensated = [i for i in sums if long and jnp.finfo(items[i].dtype).bits < 64]
     driven = [i for i in cotangents if i >= count and recurrence.body[i] in dependent]
     carried = [

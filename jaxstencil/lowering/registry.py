@@ -251,7 +251,8 @@ def _lower(
 
     # Rules see one device's arrays, so they need not track which values vary between devices.
     local = ctx.replace(avals_in=[meshes.unvarying(aval) for aval in ctx.avals_in])
-    results = mlir.lower_fun(spread, multiple_results=True)(local, *operands)
+    with compat.plain_control_flow():
+        results = mlir.lower_fun(spread, multiple_results=True)(local, *operands)
     if local.tokens_out is not None and ctx.tokens_out is None:
         ctx.set_tokens_out(local.tokens_out)
     return results

@@ -10,14 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.interpreters import batching
 
 from jaxstencil._base import meshes
 
 
 def batch_shape(operands: Sequence[Any], rank: int) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(x.shape[:rank] for x in operands))
+    return jnp.broadcast_shapes(*(x.shape[:rank] for x in operands))
 
 
 def batched_aval(

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from jaxstencil._base import compat, meshes
-from jaxstencil._ir.recurrence import Recurrence, assemble, batch, lane_sharding, size_of, spread
+from jaxstencil._base.sizes import comparable
+from jaxstencil._ir.recurrence import Recurrence, assemble, batch, lane_sharding, spread
 from jaxstencil._transforms import recurrence_derivatives
 from jaxstencil.lowering import built_in, registry
 from jaxstencil.primitives.batch_axes import sharded_like
@@ -50,7 +51,7 @@ def _batch(
         if dim > len(layouts[i]):
             arrays[i] = jnp.moveaxis(arrays[i], dim, 0)
             dims[i] = batched[i] = 0
-    largest = max(batched, key=lambda i: size_of(arrays[i]))
+    largest = max(batched, key=lambda i: comparable(arrays[i].size))
     dim = batched[largest]
     axis = layouts[largest][dim - 1] + 1 if dim else 0
     derived = batch(recurrence, arrays[largest].shape[dim], axis, dims)

@@ -139,7 +139,7 @@ def call_rewritten(
         return jaxprs.pick(flat, flags)
 
     arrays = jaxprs.pick(leaves, is_traced)
-    with jax.disable_jit(False):
+    with compat.plain_control_flow():
         jaxpr = transform(jax.make_jaxpr(of_arrays)(*arrays))
     out_tree, flags, others = outputs
     # Unlike `jaxprs.call`, this leaves `debug_nans` on.

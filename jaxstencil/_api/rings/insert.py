@@ -14,6 +14,7 @@ from jaxstencil._api.arguments.arrays import is_key
 from jaxstencil._api.rings import context, counting, items
 from jaxstencil._api.rings.ring import Ring, assemble, parts
 from jaxstencil._base.compat import ConcreteArray, is_of_current_trace
+from jaxstencil._base.sizes import comparable
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.ring_insert import ring_insert_p, write_rows
 
@@ -147,7 +148,7 @@ def _write(storage: Any, rows: Any, *, slots: Any, masked: bool, backend: str) -
         data = map(jax.random.key_data, (storage, rows))
         written = _write(*data, slots=slots, masked=masked, backend=backend)
         return jax.random.wrap_key_data(written, impl=jax.random.key_impl(storage))
-    if backend == "auto" and rows.size * storage.dtype.itemsize < _LEAST_NATIVE_BYTES:
+    if backend == "auto" and comparable(rows.size * storage.dtype.itemsize) < _LEAST_NATIVE_BYTES:
         backend = "xla"
     return write_rows(
         storage, jnp.asarray(rows, storage.dtype), slots, masked=masked, backend=backend

@@ -90,7 +90,7 @@ def _write_batch(
     layout: Layout, accumulate: bool, rank: int, x: Any, values: Any, *offset: Any
 ) -> Any:
     clamped = offsets.clamped(offset, layout, x.shape[rank:])
-    batch = np.broadcast_shapes(*(array.shape[:rank] for array in (x, values, *offset)))
+    batch = jnp.broadcast_shapes(*(array.shape[:rank] for array in (x, values, *offset)))
     shared = [axis for axis in range(rank) if x.shape[axis] != batch[axis]]
 
     def with_shared_axes_last(array: Any) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxstencil._base.sizes import comparable
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import as_graph
 from jaxstencil._ir.loop import Loop
@@ -71,7 +72,7 @@ def _zero_rows(rows: int | None, aval: Any) -> Any:
 def _steps_per_trip(jaxpr: core.ClosedJaxpr, loop: Loop) -> int:
     """One more than the number of time levels, such as 3 for `(u, previous)`."""
     inputs, outputs = as_graph(jaxpr)
-    fields = [i for i in range(loop.carries) if outputs[i].aval.size >= _SMALLEST_FIELD]
+    fields = [i for i in range(loop.carries) if comparable(outputs[i].aval.size) >= _SMALLEST_FIELD]
     is_nested = lambda eqn: isinstance(eqn.params.get("loop"), Loop)
     if not fields or any(graph.contains(eqn, is_nested) for eqn in jaxpr.jaxpr.eqns):
         return 1

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil._base.sizes import ceil_div
+from jaxstencil._base.sizes import ceil_div, comparable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,4 +55,5 @@ def over_batch(fun: Callable[..., Any], rank: int, *arrays: Any) -> Any:
     inner = functools.partial(over_batch, fun, rank - 1)
     in_axes = [None if x.shape[0] == 1 else 0 for x in arrays]
     members = [x if axis == 0 else x[0] for x, axis in zip(arrays, in_axes)]
-    return jax.vmap(inner, in_axes, axis_size=max(x.shape[0] for x in arrays))(*members)
+    size = max((x.shape[0] for x in arrays), key=comparable)
+    return jax.vmap(inner, in_axes, axis_size=size)(*members)

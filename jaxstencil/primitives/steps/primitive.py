@@ -85,7 +85,7 @@ def keep_whole(primitive: Any) -> None:
 
 def row_of(array: Any) -> Any:
     """Something to trace with, of the type of one row of `array`."""
-    return core.mapped_aval(len(array), 0, jax.typeof(array))
+    return core.mapped_aval(array.shape[0], 0, jax.typeof(array))
 
 
 def _fitted(leaf: Any, following: Any) -> Any:

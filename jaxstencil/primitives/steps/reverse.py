@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil._base import meshes
-from jaxstencil._base.sizes import ceil_div
+from jaxstencil._base import compat, meshes
+from jaxstencil._base.sizes import ceil_div, comparable
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import as_graph
 from jaxstencil._ir.loop import Loop
@@ -106,13 +106,13 @@ class _Sweeps:
             axes = {i: meshes.varying_axes(jax.typeof(x)) for i, x in results.items()}
             return pullback({i: meshes.vary(x, axes[i]) for i, x in cotangents.items()})[0]
 
-        with jax.disable_jit(False):
+        with compat.plain_control_flow():
             traced, shapes = jax.make_jaxpr(adjoint, return_shape=True)(state, carried, row)
             outputs = as_graph(traced)[1]
             replay = lambda *leaves: _evaluate(outputs, leaves, with_plain_sums)
             traced = jax.make_jaxpr(replay)(*traced.in_avals)
         self._adjoint = dict(zip(sorted(shapes), as_graph(traced)[1]))
-        largest = max((x.size for x in state.values()), default=0)
+        largest = max((comparable(x.size) for x in state.values()), default=0)
         self.totals = {i: Total.of(x, largest) for i, x in self._adjoint.items() if i < loop.consts}
         read = {value.label for value in graph.inputs_of(self._adjoint.values())}
         self._states = sorted(state)

@@ -15,6 +15,7 @@ import numpy as np
 from jax.interpreters import ad
 
 from jaxstencil._base import meshes
+from jaxstencil._base.sizes import comparable
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.kernel_view import KernelView, kernel_of
@@ -34,7 +35,7 @@ class Total:
     terms: list[Value]
 
     @classmethod
-    def of(cls, value: Value, most_elements: int) -> Total:
+    def of(cls, value: Value, most_elements: float) -> Total:
         changing: set[Value] = set()
         terms: dict[Value, list[Value]] = {}
         saves_work: set[Value] = set()
@@ -43,7 +44,8 @@ class Total:
             if inputs or each.label is not None:
                 changing.add(each)
             terms[each] = [each]
-            if not each.step or not inputs or any(x.aval.size > most_elements for x in inputs):
+            is_large = any(comparable(x.aval.size) > most_elements for x in inputs)
+            if not each.step or not inputs or is_large:
                 continue
             if _is_costly(each.step) or saves_work.intersection(inputs):
                 is_deferred = _is_linear(each.step, inputs)
