@@ -3,6 +3,7 @@
 The result has the shape of `x`. Element `i` describes the `window` values that end at `i` along
 `axis`, or with `center=True` those from `i - window // 2`. NaN is skipped, and a window with fewer
 than `min_count` values, by default `window`, gives NaN. Integers give JAX's default float.
+Complex numbers have sums, means and spreads.
 
 Each result is computed from the values in its own window alone, so a huge value, an infinity or a
 NaN leaves no trace once it has left the window.

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._api.arguments.arrays import as_array_if_data
 from jaxstencil._api.arguments.checks import static_int
+from jaxstencil._api.arguments.convert import as_array, as_wide_array, is_ready, unfit_value
 from jaxstencil._api.recurrences import lanes, parts
-from jaxstencil._api.recurrences.scan import as_arrays, scan_along_axis
+from jaxstencil._api.recurrences.scan import scan_along_axis
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.scan_along_axis import scan_along_axis_p
 
@@ -26,8 +26,6 @@ _MOST_SECTIONS = 128
 _MOST_NATIVE_DELAYS = 128
 # Below this, float32 cannot hold the product with a sample that is as small as its epsilon.
 _LEAST_SAFE_GAIN = 1e-31
-_USUAL = frozenset(map(np.dtype, [np.int16, np.float32, np.float64]))
-
 _compiled = functools.partial(jax.jit, static_argnames=("axis", "backend"))
 
 
@@ -47,7 +45,8 @@ def lfilter(
     """Filter `x` by the transfer function `b / a`, as `scipy.signal.lfilter` does.
 
     Returns `y`, or `(y, zf)` if `zi` is given. `zi` has the shape of `x`, with
-    `max(len(a), len(b)) - 1` delays on `axis`. Its other axes may have size 1.
+    `max(len(a), len(b)) - 1` delays on `axis`. Its other axes may have size 1 or be left out
+    together, and a scalar fills it.
     """
     b, a, x, zi = _arrays(b=b, a=a, x=x, zi=zi)
     for name, coefficients in ("b", b), ("a", a):
@@ -67,7 +66,7 @@ def sosfilt(sos: Any, x: Any, axis: int = -1, zi: Any = None, *, backend: str = 
     """Filter `x` by a cascade of second-order sections, as `scipy.signal.sosfilt` does.
 
     Returns `y`, or `(y, zf)` if `zi` is given. `zi[section]` has the shape of `x`, with 2 delays
-    on `axis`. Its other axes may have size 1.
+    on `axis`. Its other axes may have size 1 or be left out together, and a scalar fills it.
     """
     sos, x, zi = _arrays(sos=sos, x=x, zi=zi)
     if np.ndim(sos) > 2 or np.shape(sos)[-1:] != (6,) or not np.size(sos):
@@ -186,10 +185,13 @@ def _delays(
     full, least = (sections + _with(each, axis, count) for each in (shape, (1,) * len(shape)))
     if not is_given:
         return jnp.zeros(least, zi.dtype)
+    if zi.shape in ((), (*sections, count)):
+        return jnp.broadcast_to(zi, (*sections, count)).reshape(least)
     if zi.ndim != len(full) or any(n not in allowed for n, *allowed in zip(zi.shape, full, least)):
         raise ValueError(
             f"zi must have shape {full} for x of shape {shape} and axis {axis}, or size 1 on the "
-            f"axes of x that share it; got {zi.shape}."
+            f"axes of x that share it. Shape {(*sections, count)}, or a scalar, is shared by all. "
+            f"Got {zi.shape}."
         )
     return zi
 
@@ -199,31 +201,18 @@ def _with(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
 
 
 def _arrays(**named: Any) -> list[Any]:
-    arrays = []
-    for name, value in named.items():
-        # A stream of small chunks spends much of its time here.
-        if isinstance(value, jax.Array) or (type(value) is np.ndarray and value.dtype in _USUAL):
-            arrays.append(value)
-            continue
-        # Coefficients that are being fitted often come as a list of tracers.
-        if isinstance(value, list | tuple):
-            has_jax = any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
-            value = jnp.asarray(value) if has_jax else np.asarray(value)
-        array = as_arrays(name, _float_if_wide(as_array_if_data(value)))
-        if not jax.tree_util.all_leaves([array]) and (name, array) != ("zi", None):
-            raise TypeError(f"{name} must be an array, got {value!r}.")
-        arrays.append(array)
-    return arrays
+    return [x if is_ready(x) else _array(x, name) for name, x in named.items()]
 
 
-def _float_if_wide(value: Any) -> Any:
-    """On its way to a float, an integer would wrap if JAX first narrowed it to 32 bits."""
-    if type(value) is int:
-        return value if abs(value) < 2**31 else float(value)
-    if not (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu"):
+def _array(value: Any, name: str) -> Any:
+    """Integers end as floats, so those too wide for JAX are made floats here."""
+    if type(value) is int and abs(value) >= 2**31:
+        return float(value)
+    if type(value) in (int, float, complex) or (name == "zi" and value is None):
         return value
-    fits = value.itemsize <= 4 or -(2**31) <= value.min(initial=0) <= value.max(initial=0) < 2**31
-    return value if fits else value.astype(np.float64)
+    array = as_wide_array(value, name)
+    is_wide = isinstance(array, np.ndarray) and unfit_value(array) is not None
+    return as_array(array.astype(np.float64) if is_wide else array, name)
 
 
 def _warn_of_underflow(name: str, numerators: Any, fix: str) -> None:

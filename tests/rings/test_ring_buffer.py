@@ -3,6 +3,7 @@
 import collections
 import copy
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
@@ -186,3 +187,25 @@ def test_a_buffer_refuses_to_be_traced():
     with pytest.raises(TypeError, match="snapshot"):
         jax.jit(lambda: buffer[0])()
     assert buffer[0] == KEY and len(buffer) == 1
+
+
+def test_a_buffer_can_be_read_by_what_is_being_added_to_it():
+    def work():
+        buffer.extend(buffer)
+        pairs.extend(pairs)
+        buffer.append(Newest())
+
+    class Newest:
+        def __array__(self, dtype=None, copy=None):
+            return np.asarray(buffer[-1] + 10)
+
+    buffer, pairs = RingBuffer(8, 0), RingBuffer(3)
+    buffer.extend([0, 1, 2])
+    pairs.extend([{"a": 1, "b": 2.0}, {"a": 3, "b": 4.0}])
+    # A deadlock must fail the test, and not hang it.
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join(120)
+    assert not thread.is_alive()
+    assert list(buffer) == [0, 1, 2, 0, 1, 2, 12]
+    assert [item["a"] for item in pairs] == [3, 1, 3]

@@ -163,3 +163,22 @@ def test_a_long_loop_needs_one_spare_field():
     u = jax.ShapeDtypeStruct((1000, 1000), np.float32)
     analysis = run.lower(u, np.zeros(500, np.float32)).compile().memory_analysis()
     assert analysis.temp_size_in_bytes < 1.1 * 4 * u.size
+
+
+@pytest.mark.parametrize(
+    "step, cause",
+    [
+        (
+            jaxstencil.stencil(lambda f: f[0, 1] * jnp.ones(9), axes=(0, 1)),
+            "adds its axes at the end",
+        ),
+        (
+            jaxstencil.stencil(lambda f: f[0, 1], axes=(0, 1), boundary="valid"),
+            "'valid' and stride",
+        ),
+        (lambda f: f + jnp.ones((2, 1, 1, 1)), "broadcasts it"),
+    ],
+)
+def test_a_change_of_shape_is_blamed_on_its_cause(step, cause):
+    with pytest.raises(TypeError, match=cause):
+        jaxstencil.iterate(step, np.ones((8, 8, 9)), 2)

@@ -133,7 +133,7 @@ def test_an_adjoint_does_not_store_the_windows():
         (2, jnp.sum, {"step": 0}, ValueError, "step must be at least 1"),
         ((2, 2), jnp.sum, {}, ValueError, "Name the axes"),
         ((2, 2), jnp.sum, {"axis": (0, -2)}, ValueError, "different axes"),
-        (2, lambda v: "a", {}, TypeError, "result of func must be an array"),
+        (2, lambda v: "a", {}, TypeError, "result of func must be a number"),
     ],
 )
 def test_mistakes(size, func, options, error, message):

@@ -141,7 +141,6 @@ def test_types_and_empty_data():
         ([1.0], 2, {"min_count": 3}, ValueError, "at most the window"),
         ([1.0], 2, {"axis": 1}, ValueError, "x has 1 axis"),
         ([1.0], 2, {"ddof": -1}, ValueError, "ddof must be"),
-        ([1j], 2, {}, TypeError, "must be real"),
         (["a"], 2, {}, TypeError, "array of numbers"),
     ],
 )

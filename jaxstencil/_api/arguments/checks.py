@@ -32,6 +32,12 @@ def static_int(value: Any, name: str, least: int | None = None, most: int | None
     return number
 
 
+def static_bool(value: Any, name: str) -> bool:
+    if isinstance(value, jax.core.Tracer) or np.ndim(value) or value not in (False, True):
+        raise TypeError(f"{name} must be True or False, and not traced; got {value!r}.")
+    return bool(value)
+
+
 def static_ints(values: Any, name: str, least: int | None = None) -> tuple[int, ...]:
     """One integer, or a sequence of them."""
     if isinstance(values, jax.core.Tracer) or not np.iterable(values):

@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxstencil._api.arguments.checks import check_function
+from jaxstencil._api.arguments.convert import as_operand, as_wide_array, with_numpy_converted
 from jaxstencil._api.masks.rewrite import call_rewritten, rewrite
 from jaxstencil._base import meshes
 from jaxstencil._ir import jaxprs
@@ -27,19 +28,36 @@ from jaxstencil.lowering import registry
 from jaxstencil.primitives.masked import masked_while_p
 
 T = TypeVar("T")
+_ABSENT: Any = object()
 
 
 def cond(
-    pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
+    pred: Any,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    *operands: Any,
+    operand: Any = _ABSENT,
 ) -> Any:
     """`lax.cond`, except that under `vmap` each lane runs only its own branch."""
     _check_callable(true_fun=true_fun, false_fun=false_fun)
+    pred, operands = with_numpy_converted(pred, "pred"), _operands(operands, operand)
     return call_rewritten(lambda: lax.cond(pred, true_fun, false_fun, *operands), ())
 
 
-def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+def switch(
+    index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _ABSENT
+) -> Any:
     """`lax.switch`, except that under `vmap` each lane runs only its own branch."""
+    index, operands = with_numpy_converted(index, "index"), _operands(operands, operand)
     return call_rewritten(lambda: lax.switch(index, branches, *operands), ())
+
+
+def _operands(operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
+    if operand is _ABSENT:
+        return with_numpy_converted(operands, "operands")
+    if operands:
+        raise TypeError("Pass operands by position, or one as `operand=`, but not both.")
+    return (with_numpy_converted(operand, "operand"),)
 
 
 def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +66,8 @@ def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kwar
     Where several conditions hold, the last wins. One function more than there are conditions serves
     the elements where none holds, which are otherwise zero. A constant can stand for a function.
     """
-    x, conditions, funclist = jnp.asarray(x), jnp.array(condlist, bool, ndmin=1), list(funclist)
+    x, funclist = jnp.asarray(as_operand(x, "x")), list(funclist)
+    conditions = jnp.atleast_1d(as_wide_array(condlist, "condlist").astype(bool))
     if len(funclist) not in (len(conditions), len(conditions) + 1):
         raise ValueError(
             f"funclist must have {len(conditions)} or {len(conditions) + 1} entries, one for each "
@@ -98,6 +117,7 @@ def masked_while(
     """
     _check_callable(cond_fun=cond_fun, body_fun=body_fun)
     registry.check_backend_name(masked_while_p, backend)
+    init_val = with_numpy_converted(init_val, "init_val")
     mask, max_steps = _checked_mask(mask), _checked_steps(max_steps)
 
     def traced(mask: Any) -> T:
@@ -146,7 +166,7 @@ def _check_callable(**functions: Any) -> None:
 def _checked_mask(mask: Any) -> Any:
     if mask is None:
         raise TypeError("mask must be a bool, got None. Leave it out to run every lane.")
-    mask = jnp.asarray(mask)
+    mask = jnp.asarray(as_operand(mask, "mask"))
     if mask.dtype != bool:
         raise TypeError(f"mask must be a bool, got {mask.dtype}. Write a test such as `mask != 0`.")
     if mask.ndim:

@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxstencil._api.arguments.arrays import as_array_if_data
-from jaxstencil._api.arguments.checks import check_function, static_int
+from jaxstencil._api.arguments.checks import check_function, static_bool, static_int
 from jaxstencil._api.arguments.compiled import jit_per_function
+from jaxstencil._api.arguments.convert import as_arrays
 from jaxstencil._api.recurrences import lanes
 from jaxstencil._api.recurrences.step import trace_step
 from jaxstencil._ir.recurrence import Domain, assemble
@@ -51,45 +50,16 @@ def scan_along_axis(
     """
     check_function(f, "f", "(state, x, *params)")
     registry.check_backend_name(scan_along_axis_p, backend)
-    if isinstance(reverse, jax.core.Tracer) or reverse not in (True, False):
-        raise TypeError(f"reverse must be True or False, and not traced; got {reverse!r}.")
-    init = as_arrays("init", init)
+    init = as_arrays(init, "init", (list, range))
     return _compiled(f)(
         init,
-        as_arrays("xs", xs, (list, tuple, range)),
-        as_arrays("params", params),
+        as_arrays(xs, "xs", (list, tuple, range)),
+        as_arrays(params, "params", (list, range)),
         axis=static_int(axis, "axis"),
-        reverse=bool(reverse),
+        reverse=static_bool(reverse, "reverse"),
         ranks=None if state_ndim is None else lanes.ranks_of(state_ndim, init),
         backend=backend,
     )
-
-
-def as_arrays(name: str, tree: Any, sequences: Any = (list, range)) -> Any:
-    """A pytree whose leaves `jit` accepts. Buffers and `sequences` of numbers become arrays."""
-
-    def is_data(node: Any) -> bool:
-        return isinstance(node, sequences) and as_array_if_data(node, sequences) is not node
-
-    def converted(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array):
-            return leaf
-        leaf = as_array_if_data(leaf, sequences)
-        if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:
-            leaf = leaf.astype(leaf.dtype.newbyteorder("="))
-        try:
-            jax.typeof(leaf)
-        except TypeError:
-            got = f"{leaf!r:.80}. Close over anything else"
-            if isinstance(leaf, np.ndarray | np.generic):
-                got = f"the dtype {leaf.dtype}. Convert it to one that JAX has"
-            raise TypeError(
-                f"{name}{jax.tree_util.keystr(path)} must be a number or an array of numbers, got "
-                f"{got}."
-            ) from None
-        return leaf
-
-    return jax.tree.map_with_path(converted, tree, is_leaf=is_data)
 
 
 def _scan(

@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxstencil._api.arguments.convert import as_wide_array
 from jaxstencil._api.rings import context, counting, insert, sampling, stored
-from jaxstencil._api.rings.items import Layout, as_array, whole_number
+from jaxstencil._api.rings.items import Layout, whole_number
 from jaxstencil._api.rings.ring import Ring, assemble, checked_index
 from jaxstencil._api.rings.sampling import Sample
 from jaxstencil._api.rings.staging import Stage
@@ -31,7 +32,7 @@ class RingBuffer:
 
     def __init__(self, capacity: int, example: Any = None):
         self._capacity = whole_number(capacity, "capacity", 1, counting.MAX_CAPACITY)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # An item may read this buffer as it is converted.
         self._stage: Stage | None = None
         self._sent = 0
         if example is not None:
@@ -55,9 +56,10 @@ class RingBuffer:
     def extend(self, items: Any) -> None:
         """Append several items, or none if any is wrong.
 
-        They are stacked along the leading axis of each leaf, or come as a list or an iterator.
+        They are stacked along the leading axis of each leaf, or come as a list, an iterator or
+        a `RingBuffer`, which may be this one.
         """
-        if isinstance(items, (Iterator, collections.deque, range)):
+        if isinstance(items, (Iterator, collections.deque, range, RingBuffer)):
             # A generator may yield the same arrays again, with new values.
             items = _Separate(jax.tree.map(_detached, item) for item in items)
         with self._lock:
@@ -104,7 +106,7 @@ class RingBuffer:
         with self._lock:
             _check_not_traced()
             sampling.check_enough(self._size(), n, replace)
-            return sampling.sample(*self._up_to_date(), key, n, replace, True)
+            return sampling.sample(*self._up_to_date(), sampling.as_key(key), n, replace, True)
 
     def snapshot(self) -> Ring:
         """A `Ring` of the items held now. It is a copy, which later appends leave intact."""
@@ -183,7 +185,7 @@ def _layout_of_stacked(items: Any) -> Layout:
 
 
 def _one_of(stacked: Any) -> jax.ShapeDtypeStruct:
-    array = as_array(stacked, "Each leaf of items")
+    array = as_wide_array(stacked, "Each leaf of items")
     return jax.ShapeDtypeStruct(array.shape[1:], array.dtype)
 
 

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._api.arguments.arrays import KINDS, is_key, kind_of
+from jaxstencil._api.arguments.arrays import KINDS, in_native_order, is_key, kind_of
 from jaxstencil._api.arguments.checks import static_int
+from jaxstencil._api.arguments.convert import as_wide_array
 
 
 def whole_number(value: Any, name: str, least: int, most: int = 2**31 - 1) -> int:
@@ -20,23 +21,8 @@ def whole_number(value: Any, name: str, least: int, most: int = 2**31 - 1) -> in
     return static_int(value, name, least, most)
 
 
-def as_array(value: Any, name: object) -> Any:
-    """A JAX array as it is, and anything else in NumPy."""
-    if isinstance(value, jax.Array):
-        return value
-    try:
-        array = np.asarray(value)
-    except jax.errors.TracerArrayConversionError:
-        return jnp.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be an array, but its rows differ in length.") from error
-    if kind_of(array.dtype) < 0:
-        raise TypeError(f"{name} must be a number or an array of numbers, got {value!r:.80}.")
-    return array
-
-
 def as_mask(mask: Any, shape: tuple[int, ...]) -> Any:
-    mask = as_array(mask, "mask")
+    mask = as_wide_array(mask, "mask")
     if mask.dtype != bool and mask.size:
         raise TypeError(f"mask must be boolean, got {mask.dtype}. Compare it, as in `mask != 0`.")
     if mask.shape != shape:
@@ -58,11 +44,11 @@ class Layout:
         if not named:
             raise ValueError(f"{name} must hold at least one array, got {example!r}.")
         leaves = [
-            x if isinstance(x, jax.ShapeDtypeStruct) else as_array(x, name + _path(path))
+            x if isinstance(x, jax.ShapeDtypeStruct) else as_wide_array(x, name + _path(path))
             for path, x in named
         ]
         dtypes = [
-            jax.dtypes.canonicalize_dtype(_native(x.dtype), allow_extended_dtype=True)
+            jax.dtypes.canonicalize_dtype(in_native_order(x.dtype), allow_extended_dtype=True)
             for x in leaves
         ]
         return cls(tree, tuple(x.shape for x in leaves), tuple(dtypes))
@@ -89,13 +75,13 @@ class Layout:
                 leaves.append(self.checked_leaf(number, value, copy=copy))
                 continue
             leaf, length = _LeafName(self.tree, number, name), len(leaves[0]) if leaves else None
-            array = _stacked(as_array(value, leaf), self.shapes[number], leaf, length)
+            array = _stacked(as_wide_array(value, leaf), self.shapes[number], leaf, length)
             leaves.append(_cast(array, self.dtypes[number], leaf, copy))
         return leaves
 
     def checked_leaf(self, number: int, value: Any, *, copy: bool = True) -> Any:
         leaf = _LeafName(self.tree, number, "item")
-        array, shape = as_array(value, leaf), self.shapes[number]
+        array, shape = as_wide_array(value, leaf), self.shapes[number]
         if array.shape != shape:
             hint = " To add several items, extend." if array.shape[1:] == shape else ""
             raise ValueError(
@@ -179,10 +165,6 @@ def _cast(array: Any, dtype: Any, leaf: object, copy: bool) -> Any:
                     "Make the ring from an example of a wider dtype."
                 )
     return array.astype(dtype)
-
-
-def _native(dtype: Any) -> Any:
-    return dtype if getattr(dtype, "isnative", True) else dtype.newbyteorder()
 
 
 def _path(path: Any) -> str:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._api.arguments.convert import as_wide_array
 from jaxstencil._api.rings import context, counting, items, predicate, sampling, sequences, stored
 from jaxstencil._api.rings.sampling import Sample
 from jaxstencil._base import compat
@@ -93,7 +94,7 @@ class Ring:
         """
         storage, count = parts(self)
         n, replace, is_eager = items.whole_number(n, "n", 0), bool(replace), context.is_eager()
-        drawn = sampling.sample(storage, count, key, n, replace, is_eager)
+        drawn = sampling.sample(storage, count, sampling.as_key(key), n, replace, is_eager)
         if not is_eager:
             return self._after_reading(drawn)
         # The draw is harmless either way, and runs while this is checked.
@@ -106,11 +107,12 @@ class Ring:
         """`n` runs of `length` consecutive items, drawn uniformly and with replacement.
 
         `ends(item)` is true for an episode's last item, which can then only come last in a run.
+        So no run starts in the last `length - 1` steps of an episode.
         Items and indices have leading axes `(n, length)`, and `valid` has shape `(n,)`. If there
         is no such run, an eager call raises `ValueError`, and a traced one sets `valid` to false.
         """
         storage, count = parts(self)
-        sampling.check_key(key)
+        sampling.check_key(key := sampling.as_key(key))
         n, length = items.whole_number(n, "n", 0), items.whole_number(length, "length", 1)
         if ends is not None:
             ends = predicate.trace(ends, items.Layout.of_storage(storage).example())
@@ -210,7 +212,7 @@ def checked_index(index: Any, size: int | None) -> Any:
         least = most = index
         index = np.int32(max(-(2**31), min(index, 2**31 - 1)))
     else:
-        index = items.as_array(index, "A ring's index")
+        index = as_wide_array(index, "A ring's index")
         if index.size and not jnp.issubdtype(index.dtype, jnp.integer):
             raise TypeError(
                 f"A ring's index must be an int or an array of ints, got {index.dtype}."

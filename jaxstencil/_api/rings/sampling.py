@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._api.arguments.arrays import is_key
+from jaxstencil._api.arguments.convert import as_array
 from jaxstencil._api.rings import counting, draws
 from jaxstencil.primitives.ring_read import SKIP, read_rows
 
@@ -65,6 +66,10 @@ def sample(storage: Any, count: Any, key: Any, n: int, replace: bool, can_be_met
         valid = jnp.arange(n, dtype=np.int32) < size
         indices = jnp.where(valid, draws.distinct_below(key, n, size), 0)
     return Sample(gather(storage, count, indices, can_be_met or valid), indices, valid)
+
+
+def as_key(key: Any) -> Any:
+    return as_array(key, "key") if isinstance(key, np.ndarray) else key
 
 
 def check_key(key: Any) -> None:

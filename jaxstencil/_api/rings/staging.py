@@ -42,11 +42,12 @@ class Stage:
 
     def add(self, item: Any) -> None:
         """Copy one item in. It counts only once every leaf is written."""
-        row = self.filled
-        if not self._add_directly(item, row):
-            for array, leaf in zip(self.arrays, self.checked(item, stacked=False)):
-                array[row] = leaf
-        self.filled = row + 1
+        if not self._add_directly(item, self.filled):
+            # Converting the item may read the buffer, which empties the stage.
+            leaves = self.checked(item, stacked=False)
+            for array, leaf in zip(self.arrays, leaves):
+                array[self.filled] = leaf
+        self.filled += 1
 
     def add_rows(self, leaves: Sequence[np.ndarray], start: int) -> int:
         """Copy in as many checked items as fit, from `start` on, and say how many that was."""

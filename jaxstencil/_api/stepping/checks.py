@@ -9,27 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._api.arguments.checks import static_int
+from jaxstencil._api.arguments.convert import as_arrays
+from jaxstencil._base.sizes import comparable
 
 MOST_STEPS = 2**31 - 1
 
 
 def arrays(tree: Any, name: str) -> Any:
-    def checked(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array):
-            return leaf
-        try:
-            return jnp.asarray(leaf)
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"{name}{jax.tree_util.keystr(path)} is {leaf!r}, which is not an array or a "
-                "number. Let the step close over it."
-            ) from error
-
-    return jax.tree.map_with_path(checked, tree)
+    try:
+        return jax.tree.map(jnp.asarray, as_arrays(tree, name))
+    except TypeError as error:
+        raise TypeError(f"{error} Let the step close over anything else.") from None
 
 
 def step_count(steps: Any) -> Any:
     """A Python int, or a traced int32 that is not negative."""
+    if jax.export.is_symbolic_dim(steps):
+        steps = jnp.asarray(steps)
     if not isinstance(steps, jax.core.Tracer):
         return _count(steps, "steps", 0)
     if steps.shape or not jnp.issubdtype(steps.dtype, jnp.integer):
@@ -47,7 +43,7 @@ def scan_length(xs: Any, length: Any) -> int:
         name = f"xs{jax.tree_util.keystr(path)}"
         if not leaf.shape:
             raise ValueError(f"{name} is a scalar, but needs a leading axis with a row per step.")
-        lengths[f"len({name})"] = _count(len(leaf), f"len({name})", 0)
+        lengths[f"len({name})"] = _count(leaf.shape[0], f"len({name})", 0)
     if not lengths:
         raise ValueError("scan needs xs or length, to know how many steps to take.")
     if len(set(lengths.values())) > 1:
@@ -74,16 +70,26 @@ def same_type(state: Any, following: Any, name: str) -> None:
         )
     for (path, old), new in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(following)):
         if (old.shape, old.dtype) != (new.shape, new.dtype):
-            fix = (
-                "Cast the initial state, or the step's result."
-                if old.shape == new.shape
-                else "Keep its shape: boundary='valid' and stride change it."
-            )
+            fix = _fix(old.shape, new.shape)
             raise TypeError(
                 f"state{jax.tree_util.keystr(path)} is {old.dtype}{list(old.shape)}, but the step "
                 f"makes it {new.dtype}{list(new.shape)}. {fix}"
             )
 
 
+def _fix(old: tuple[int, ...], new: tuple[int, ...]) -> str:
+    if old == new:
+        return "Cast the initial state, or the step's result."
+    if len(new) > len(old) and new[: len(old)] == old:
+        return (
+            "A kernel that returns an array adds its axes at the end, even where `axes=` leaves "
+            "a batch axis of that length. To mix channels, pass each as an array of its own."
+        )
+    if len(new) == len(old) and all(comparable(a) <= comparable(b) for a, b in zip(new, old)):
+        return "Keep its shape: boundary='valid' and stride change it."
+    return "Keep its shape, or give the initial state the shape that the step broadcasts it to."
+
+
 def _count(value: Any, name: str, least: int) -> int:
-    return static_int(value, name, least, MOST_STEPS)
+    is_symbolic = least == 0 and jax.export.is_symbolic_dim(value)
+    return value if is_symbolic else static_int(value, name, least, MOST_STEPS)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxstencil._api.arguments.checks import check_function
+from jaxstencil._api.arguments.checks import check_function, static_bool, static_int
 from jaxstencil._api.stepping import checks
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._ir.loop import Loop
@@ -56,6 +56,8 @@ def scan(
     state: Any,
     xs: Any = None,
     length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
     *,
     checkpoints: int | None = None,
     progress: bool = False,
@@ -64,12 +66,14 @@ def scan(
 
     `step(state, x)` gives the next state and an output, for each row `x` of `xs`. Returns the last
     state and the stacked outputs. Writing to points of a field with `.at[...]`, and reading points
-    from one, cost in proportion to the points.
+    from one, cost in proportion to the points. `unroll` is checked and has no effect, since the
+    back end chooses how many steps to take together.
     """
     check_function(step, "step", "state, x")
     xs = checks.arrays(xs, "xs")
     length = checks.scan_length(xs, length)
-    loop = _loop(length, checkpoints, progress)
+    static_int(unroll, "unroll", 0)
+    loop = _loop(length, checkpoints, progress).but(reverse=static_bool(reverse, "reverse"))
     x = jax.tree.map(row_of, xs)
     jaxpr, state, returned = trace_step(step, checks.arrays(state, "state"), x)
     following, y = checks.pair(returned)
@@ -125,10 +129,12 @@ def _run(
     if isinstance(count, int) and count == 0:
         ys = [jnp.zeros((0, *y.shape), y.dtype) for y in loop.outputs(jaxpr.out_avals)[1]]
         return list(map(jnp.asarray, carry)), ys
-    if not any(isinstance(value, jax.Ref) for value in jaxpr.consts):
+    # A step that changes a Ref cannot be run again for a gradient, and checkpoints cannot be
+    # planned for a symbolic length, so those are left to JAX.
+    has_refs = any(isinstance(value, jax.Ref) for value in jaxpr.consts)
+    if not (has_refs or jax.export.is_symbolic_dim(count)):
         return run_jaxpr(jaxpr, count, carry, xs, loop)
-    # A step that changes a Ref cannot be run again for a gradient, so it is left to JAX.
     step = lambda carry, x: loop.outputs(core.jaxpr_as_fun(jaxpr)(*carry, *x))
-    if isinstance(count, int):
-        return lax.scan(step, list(carry), list(xs), count)
+    if not isinstance(count, jax.Array):
+        return lax.scan(step, list(carry), list(xs), None if xs else count, loop.reverse)
     return lax.fori_loop(0, count, lambda _, carry: step(carry, [])[0], list(carry)), []

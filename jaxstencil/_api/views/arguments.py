@@ -4,24 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxstencil._api.arguments.checks import static_int, static_ints
 from jaxstencil._ir.layout import Layout
-
-
-def as_array(x: Any, name: str = "x") -> Any:
-    """A JAX or NumPy array, whose dtype JAX has not narrowed."""
-    if isinstance(x, jax.Array | np.ndarray):
-        array = x
-    elif hasattr(x, "__jax_array__") or any(isinstance(v, jax.Array) for v in jax.tree.leaves(x)):
-        array = jax.numpy.asarray(x)
-    else:
-        array = np.asarray(memoryview(x) if isinstance(x, bytes) else x)
-    if isinstance(array, np.ndarray) and array.dtype.kind in "OSUmM":
-        raise TypeError(f"{name} must be an array of numbers, got {type(x).__name__}: {x!r:.80}.")
-    return array
 
 
 def checked_axis(axis: Any, rank: int) -> int:

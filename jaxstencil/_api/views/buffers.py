@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._api.arguments.arrays import aligned_empty
+from jaxstencil._api.arguments.arrays import aligned_empty, in_native_order
+from jaxstencil._api.arguments.convert import check_narrowing
 from jaxstencil._api.views import arguments
 
 
@@ -25,13 +26,23 @@ def from_buffer(buffer: Any, shape: Any, strides: Any, dtype: Any, offset: Any =
             raise ValueError(
                 arguments.out_of_bounds(layout, memory.nbytes, "byte", "buffer", dtype.itemsize)
             )
-        copy = aligned_empty(layout.shape, jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
+        copy = aligned_empty(layout.shape, jax.dtypes.canonicalize_dtype(in_native_order(dtype)))
         if layout.size:
             # Any byte but zero is true, whereas XLA expects a bool to be 0 or 1.
             stored = np.uint8 if dtype.kind == "b" else dtype
             steps = layout.after(0).strides
-            copy[...] = np.ndarray(layout.shape, stored, memory, layout.offset, steps)
+            _copy(np.ndarray(layout.shape, stored, memory, layout.offset, steps), copy)
     return jax.device_put(copy, may_alias=True)
+
+
+def _copy(view: np.ndarray, target: np.ndarray) -> None:
+    try:
+        check_narrowing(view, "buffer")
+    except ValueError as error:
+        # A traceback that held the view would keep the buffer from being closed.
+        del view
+        raise error.with_traceback(None) from None
+    target[...] = view
 
 
 def _checked_dtype(dtype: Any) -> np.dtype:

@@ -10,11 +10,13 @@ import jax
 from jax.extend import core
 
 from jaxstencil._api.arguments.checks import check_function
+from jaxstencil._api.arguments.convert import with_numpy_converted
 from jaxstencil._api.arguments.static import unwrap_static, wrap_static
 from jaxstencil._api.views.chains import Chains
 from jaxstencil._api.views.program import Program
 from jaxstencil._api.views.reductions import Reductions
 from jaxstencil._base import compat
+from jaxstencil._base.sizes import any_symbolic
 from jaxstencil._ir import graph, jaxprs
 from jaxstencil._ir.graph import Value
 from jaxstencil.primitives.as_strided import as_strided_p
@@ -46,12 +48,15 @@ def fuse(fun: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fun, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return unwrap_static(compiled(wrap_static((args, kwargs))))
+        call = with_numpy_converted(args, "args"), with_numpy_converted(kwargs, "kwargs")
+        return unwrap_static(compiled(wrap_static(call)))
 
     return fused
 
 
 def _run(jaxpr: core.ClosedJaxpr, *arrays: Any) -> list[Any]:
+    if any_symbolic(size for aval in jaxpr.in_avals for size in getattr(aval, "shape", ())):
+        return jaxprs.call(jaxpr, *arrays)  # Every choice below rests on sizes.
     reductions = Reductions()
 
     def expand(eqn: core.JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -59,7 +64,7 @@ def _run(jaxpr: core.ClosedJaxpr, *arrays: Any) -> list[Any]:
             eqn = eqn.replace(params=eqn.params | jaxprs.map_params(eqn, _rewritten))
         return reductions.expand(eqn, inputs)
 
-    with jax.disable_jit(False):
+    with compat.plain_control_flow():
         program = Program(jaxpr, expand)
         chains = Chains(program)
         return program.run(arrays, lambda step: reductions.plan(step) or chains.plan(step))

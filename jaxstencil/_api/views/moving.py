@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxstencil._api.arguments.checks import check_function, static_ints
 from jaxstencil._api.arguments.compiled import jit_per_function
+from jaxstencil._api.arguments.convert import as_array
 from jaxstencil._api.views import arguments
 from jaxstencil._api.views.tiles import Windows
 from jaxstencil._api.views.windows import map_windows
@@ -37,7 +38,7 @@ def moving_window(
         entry for each window, and so none if `size` is longer than `x`.
     """
     check_function(func, "func", "one window")
-    x = arguments.as_array(x)
+    x = as_array(x, "x")
     axes = tuple(arguments.checked_axis(a, x.ndim) for a in static_ints(axis, "axis"))
     sizes, steps = static_ints(size, "size", 1), static_ints(step, "step", 1)
     if not axes or len(set(axes)) < len(axes):
@@ -61,7 +62,7 @@ def _run(func: Any, x: Any, *, axes: Any, sizes: Any, steps: Any) -> Any:
     def cell(window: Any) -> list[Any]:
         leaves, tree = jax.tree.flatten(func(window.transpose(np.argsort(np.argsort(axes)))))
         trees.append(tree)
-        return [jnp.asarray(arguments.as_array(leaf, "The result of func")) for leaf in leaves]
+        return [jnp.asarray(as_array(leaf, "The result of func")) for leaf in leaves]
 
     results = map_windows(cell, shape, [Windows(jnp.asarray(x), tuple(spans))])
     return jax.tree.unflatten(trees[0], results)

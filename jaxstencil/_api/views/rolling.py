@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxstencil._api.arguments.checks import static_int
+from jaxstencil._api.arguments.checks import static_bool, static_int
+from jaxstencil._api.arguments.convert import as_array
 from jaxstencil._api.views import arguments
-from jaxstencil._ir.statistics import Total
+from jaxstencil._api.views.rolling_types import Roller, of_complex, of_integers
+from jaxstencil._ir.statistics import Extreme, Spread, Total
 from jaxstencil.primitives.batch_axes import sharded_like, whole_along
-from jaxstencil.primitives.rolling import rolling_p
 
 
 def roll(
@@ -28,16 +29,12 @@ def roll(
     backend: str = "auto",
 ) -> jax.Array:
     """`statistic` is made from the least number of values that a window must hold."""
-    x = arguments.as_array(x)
-    if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise TypeError(f"x must be real, got {x.dtype}. Roll x.real and x.imag separately.")
+    x = as_array(x, "x")
     window, axis = static_int(window, "window", 1), arguments.checked_axis(axis, x.ndim)
     least = window if min_count is None else static_int(min_count, "min_count", 1)
     if least > window:
         raise ValueError(f"min_count must be at most the window, {window}; got {least}.")
-    if isinstance(center, jax.core.Tracer) or center not in (False, True):
-        raise TypeError(f"center must be True or False, known when tracing; got {center!r}.")
-    after = (window - 1) // 2 if center else 0
+    after = (window - 1) // 2 if static_bool(center, "center") else 0
     # No window reaches further than from one end of the data to the other.
     furthest = max(x.shape[axis] - 1, 0)
     before, after = min(window - 1 - after, furthest), min(after, furthest)
@@ -55,12 +52,21 @@ def checked_ddof(ddof: Any) -> float:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def _roll(x: Any, statistic: Total, axis: int, before: int, after: int, backend: str) -> Any:
     x = jnp.asarray(x)
-    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.result_type(float)
+    is_complex = jnp.iscomplexobj(x)
+    if is_complex and isinstance(statistic, Extreme):
+        raise TypeError(
+            f"x must be real to have a least or greatest value, got {x.dtype}. Roll abs(x), or "
+            "x.real and x.imag separately."
+        )
+    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.result_type(float)
     if x.size == 0:
-        return x.astype(dtype)
-    aval, line = jax.typeof(x), x.astype(dtype if dtype.itemsize >= 4 else jnp.float32)
-    line = whole_along(line, [axis])
-    result = rolling_p.bind(
-        line, statistic=statistic, axis=axis, before=before, after=after, backend=backend
-    )
-    return sharded_like(result.astype(dtype), aval)
+        return x.real if is_complex and isinstance(statistic, Spread) else x.astype(dtype)
+    line, window = whole_along(x, [axis]), Roller(axis, before, after, backend)
+    if is_complex:
+        result = of_complex(line, statistic, window)
+    elif jnp.issubdtype(x.dtype, jnp.integer):
+        result = of_integers(line, statistic, window, dtype)
+    else:
+        wide = dtype if dtype.itemsize >= 4 else jnp.float32
+        result = window.roll(line.astype(wide), statistic).astype(dtype)
+    return sharded_like(result, jax.typeof(x))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from jaxstencil._api.arguments.arrays import kind_of
 from jaxstencil._api.arguments.checks import static_ints
+from jaxstencil._api.arguments.convert import as_array, as_wide_array
 from jaxstencil._api.views import arguments
-from jaxstencil._base.sizes import ceil_div
+from jaxstencil._base.sizes import any_symbolic, ceil_div, comparable
 from jaxstencil._ir.layout import Layout
 from jaxstencil.lowering import registry
 from jaxstencil.primitives import as_strided as primitives
@@ -39,7 +42,7 @@ def as_strided(
         unit: "element", or "byte" for bytes of the dtype that `x` has before JAX narrows it.
         backend: "auto", or the name of the back end that must run this and its derivatives.
     """
-    x = arguments.as_array(x)
+    x = as_array(x, "x")
     layout, traced = _checked_view(x, shape, strides, offset, unit, backend)
     return _read(x, *traced, layout=layout, backend=backend)
 
@@ -80,13 +83,26 @@ def strided_add(
     )
 
 
-def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, step: Any = 1) -> jax.Array:
+def sliding_window_view(
+    x: Any,
+    window_shape: Any,
+    axis: Any = None,
+    *,
+    subok: bool = False,
+    writeable: bool = False,
+    step: Any = 1,
+) -> jax.Array:
     """Every window of `x`, on new trailing axes, as NumPy's function of this name gives them.
 
     `step`, an int or one for each window axis, keeps every n-th window. The result is a real array,
-    unless it is reduced inside `fuse`.
+    unless it is reduced inside `fuse`. It is always a JAX array, whatever `subok` says.
     """
-    x = arguments.as_array(x)
+    if writeable:
+        raise ValueError(
+            "writeable must be False, since JAX arrays are immutable. Write through a view with "
+            "strided_set or strided_add."
+        )
+    x = as_array(x, "x")
     sizes = static_ints(window_shape, "window_shape", 0)
     given = range(x.ndim) if axis is None else static_ints(axis, "axis")
     axes = [arguments.checked_axis(each, x.ndim) for each in given]
@@ -98,9 +114,9 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, step: An
     steps = static_ints(step, "step", 1)
     if len(steps) not in (1, len(sizes)):
         raise ValueError(f"step must be an int or have {len(sizes)} entries, got {steps}.")
-    strides, counts, skips = Layout.dense(x.shape).strides, list(x.shape), [1] * x.ndim
+    counts, skips = list(x.shape), [1] * x.ndim
     for k, (each, size) in enumerate(zip(axes, sizes)):
-        if size > counts[each]:
+        if size > comparable(counts[each]):
             raise ValueError(
                 f"window_shape {sizes} is larger than x, of shape {x.shape}, along axis {each}. "
                 "Pad x, or use a smaller window."
@@ -110,12 +126,25 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, step: An
             skips[each] = steps[0]
         else:
             skips[each] *= steps[k]
+    if any_symbolic(x.shape):
+        return _gathered_windows(x, axes, sizes, skips)
+    strides = Layout.dense(x.shape).strides
     cells = [
         (ceil_div(count, skip), stride * skip)
         for count, skip, stride in zip(counts, skips, strides)
     ]
     window = [(size, strides[each]) for each, size in zip(axes, sizes)]
     return _read(x, layout=Layout.of(cells + window), backend="auto")
+
+
+def _gathered_windows(
+    x: Any, axes: Sequence[int], sizes: Sequence[int], skips: Sequence[int]
+) -> jax.Array:
+    """For `jax.export`, where sizes may be symbolic and a `Layout` needs numbers."""
+    for axis, size in zip(axes, sizes):
+        starts = jnp.arange(x.shape[axis] - size + 1)
+        x = jnp.moveaxis(jnp.take(x, starts[:, None] + jnp.arange(size)[None], axis), axis + 1, -1)
+    return x[tuple(slice(None, None, skip) for skip in skips)]
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "backend"))
@@ -153,9 +182,9 @@ def _checked_write(
     unit: str,
     backend: str,
 ) -> Any:
-    x = arguments.as_array(x)
+    x = as_array(x, "x")
     layout, traced = _checked_view(x, shape, strides, offset, unit, backend)
-    is_python_int, values = isinstance(values, int), arguments.as_array(values, "values")
+    is_python_int, values = isinstance(values, int), as_wide_array(values, "values")
     if values.ndim > len(layout.shape) or any(
         size not in (1, wanted) for size, wanted in zip(values.shape[::-1], layout.shape[::-1])
     ):
@@ -168,10 +197,12 @@ def _checked_write(
             f"values has dtype {values.dtype}, which x, of dtype {dtype}, cannot hold. Convert one "
             "of them with astype."
         )
-    if is_python_int:
-        if jnp.issubdtype(dtype, jnp.integer) and values.astype(dtype) != values:
+    if isinstance(values, np.ndarray):
+        if is_python_int and jnp.issubdtype(dtype, jnp.integer) and values.astype(dtype) != values:
             raise ValueError(f"values is {values}, which x, of dtype {dtype}, cannot hold.")
-        values = values.astype(dtype)
+        if is_python_int or 0 <= kind_of(values.dtype) < kind_of(dtype):
+            values = values.astype(dtype)
+        values = as_array(values, "values")
     return _write(x, values, *traced, primitive=primitive, layout=layout, backend=backend)
 
 
