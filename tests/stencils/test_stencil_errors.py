@@ -133,3 +133,8 @@ def test_a_window_cannot_outlive_its_kernel():
         escaped[0][0, 0]
     with pytest.raises(TypeError, match="of another stencil"):
         stencil(lambda b: escaped[0][0, 0])(GRID)
+
+
+def test_indexing_a_cell_says_how_to_reach_channels():
+    with pytest.raises(TypeError, match=r"(?s)is a batch axis.*unstack.*f\[1, 0\]\[3\]"):
+        stencil(lambda f: f[1, 0][3], axes=(0, 1))(np.ones((8, 8, 9)))

@@ -19,7 +19,7 @@ from tests.reference import noise
 def test_dtypes(dtype, x64):
     values = np.array([1, 0, 100, 120, 7]).astype(jnp.dtype(dtype))
     result = stencil(lambda a: a[-1] + a[1], boundary="wrap")(values)
-    wide = values.astype("i4") if dtype in ("i1", "u2") else values
+    wide = values.astype("i4") if dtype in ("?", "i1", "u2") else values
     np.testing.assert_array_equal(result, np.roll(wide, 1) + np.roll(wide, -1), strict=True)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxstencil._api.arguments.arrays import holds_keys, kind_of
+from jaxstencil._api.arguments.convert import as_wide_array
 from jaxstencil._api.stencils import boundary as boundaries
 from jaxstencil._api.stencils.boundary import Dirichlet, Neumann
 from jaxstencil._api.stencils.capture import Captured
@@ -38,6 +39,7 @@ from jaxstencil._ir.kernel import (
     make_kernel,
     trace_body,
 )
+from jaxstencil._transforms.nearer import with_near_taps
 
 # Constants up to this size become part of the kernel, where code generators can fold them.
 _LARGEST_EMBEDDED = 4096
@@ -54,7 +56,7 @@ def assemble(
         body = trace_body(assembler.operands, functools.partial(assembler.with_rims, body))
     kernel, used = make_kernel(geometry.shape, assembler.extensions, body)
     arrays = [assembler.operands[i] for i in used]
-    return _without_idle_rules(kernel, arrays), arrays
+    return with_near_taps(_without_idle_rules(kernel, arrays), arrays), arrays
 
 
 def _without_idle_rules(kernel: Kernel, arrays: Sequence[Any]) -> Kernel:
@@ -188,10 +190,10 @@ class _Assembler:
         name, (given,) = f"The value in {type(rule).__name__}", vars(rule).values()
         if dtype == np.bool_:
             raise TypeError(f"boundary={rule} does arithmetic, which bool cannot. {_CONVERT}.")
-        if isinstance(given, list | tuple):
-            with compat.in_trace(self._callers_trace):
-                given = jnp.asarray(given) if _holds_tracers(given) else np.asarray(given)
-        _check_fits(given, dtype, name, _CONVERT)
+        with compat.in_trace(self._callers_trace):
+            array = as_wide_array(given, name)
+        _check_fits(given if np.isscalar(given) else array, dtype, name, _CONVERT)
+        given = array if isinstance(array, jax.Array) else _cast_in_numpy(array, dtype)
         others = [a for a in range(self.rank) if a != axis]
         wall_shape = tuple(self.operands[window].shape[a] for a in others)
         shape = (1,) * (len(others) - np.ndim(given)) + np.shape(given)
@@ -220,7 +222,7 @@ class _Assembler:
         _check_fits(self.options.cval, dtype, "cval", fix)
         if isinstance(self.options.cval, jax.Array):
             return _cast(self._whole(read, self.options.cval), dtype)
-        return np.asarray(self.options.cval).astype(dtype)
+        return _cast_in_numpy(np.asarray(self.options.cval), dtype)
 
     def _whole(self, read: Reader, value: Any) -> Any:
         if (
@@ -249,8 +251,9 @@ def _cast(x: Any, dtype: Any) -> Any:
     return x if aval.dtype == dtype and not aval.weak_type else lax.convert_element_type(x, dtype)
 
 
-def _holds_tracers(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+def _cast_in_numpy(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """`_check_fits` has seen to it that nothing but precision is lost."""
+    return (array if jnp.issubdtype(dtype, jnp.complexfloating) else array.real).astype(dtype)
 
 
 def _check_fits(value: Any, dtype: Any, name: str, fix: str) -> None:

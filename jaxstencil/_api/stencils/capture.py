@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._api.arguments.arrays import holds_keys
+from jaxstencil._api.stencils import counting
 from jaxstencil._api.stencils.fields import Field
 from jaxstencil._api.stencils.hoist import Halo, WindowRead, hoist_reads
 from jaxstencil._api.stencils.options import Options
 from jaxstencil._api.stencils.window import Window
-from jaxstencil._base import compat
 from jaxstencil._ir import graph
 
 _FIXES = {
@@ -40,6 +40,11 @@ _FIXES = {
         "`math`, and `.astype` for a cast."
     ),
 }
+_CHANNELS = (
+    "One cell of a window is a scalar, and cannot be indexed again: an axis that `axes=` leaves "
+    "out is a batch axis. To mix channels, pass each as an array of its own, as in "
+    "`jnp.unstack(f, axis=-1)`, and write `f[3][1, 0]`."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +60,8 @@ class Captured:
     halo: Halo
 
 
-def capture(
-    call: Callable[[Sequence[Window]], Any], fields: list[Field], options: Options
-) -> Captured:
+def capture(call: Callable[..., Any], fields: list[Field], options: Options) -> Captured:
+    """`call(windows, own)` calls the kernel, with its other arguments passed through `own`."""
     _check_shapes(fields)
     axes = options.stencil_axes(fields[0].array.ndim)
     if not all(isinstance(field.array.shape[axis], int) for field in fields for axis in axes):
@@ -72,7 +76,9 @@ def capture(
             "Give a (low, high) pair for each."
         )
     windows = [Window(f.name, f.array.shape, read_dtype(f.array.dtype), len(axes)) for f in fields]
-    jaxpr, shapes = _trace_with_clear_errors(lambda: _checked_result(call(windows)), windows)
+    jaxpr, shapes = _trace_with_clear_errors(
+        lambda own: _checked_result(call(windows, own)), windows
+    )
     if jaxpr.effects:
         effects = ", ".join(map(str, jaxpr.effects))
         raise TypeError(
@@ -136,14 +142,18 @@ def _checked_result(result: Any) -> Any:
     return result
 
 
-def _trace_with_clear_errors(fun: Callable[[], Any], windows: Sequence[Window]) -> Any:
+def _trace_with_clear_errors(fun: Callable[..., Any], windows: Sequence[Window]) -> Any:
     try:
-        return compat.make_jaxpr(fun, return_shape=True)
-    except (AttributeError, TypeError, ValueError) as error:
+        return counting.trace(fun)
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
         fix = next((fix for kind, fix in _FIXES.items() if isinstance(error, kind)), None)
         # JAX's own complaints about an unindexed window name its type or show its repr.
         if re.search(r"Window[('>]", str(error)):
             fix = _unindexed_message([w for w in windows if repr(w) in str(error)] or windows)
+        if counting.is_refusal(error):
+            fix = f"JAX cannot subtract bools here. {counting.FIX}."
+        if isinstance(error, IndexError) and "0-dimensional" in str(error):
+            fix = _CHANNELS
         if fix is None:
             raise
         raise TypeError(f"{fix}{_users_line(error)}").with_traceback(error.__traceback__) from None

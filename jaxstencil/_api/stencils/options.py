@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._api.arguments.arrays import kind_of
+from jaxstencil._api.arguments.arrays import in_native_order, kind_of
 from jaxstencil._api.stencils import boundary as boundaries
 from jaxstencil._api.stencils import window
 from jaxstencil._api.stencils.hoist import Halo
@@ -96,7 +96,7 @@ def _ints(name: str, value: Any) -> tuple[int, ...]:
 def _dtype(dtype: Any) -> np.dtype:
     with contextlib.suppress(TypeError, ValueError):
         if kind_of(found := jnp.dtype(dtype)) >= 0:
-            return found
+            return in_native_order(found)
     raise TypeError(f"dtype must be a type of number, such as `jnp.float32`; got {dtype!r}.")
 
 

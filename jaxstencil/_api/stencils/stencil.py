@@ -12,7 +12,7 @@ from typing import Any, overload
 import jax
 import numpy as np
 
-from jaxstencil._api.arguments.arrays import as_array_if_data
+from jaxstencil._api.arguments.convert import as_array_if_data, as_wide_array, is_data, is_ready
 from jaxstencil._api.arguments.static import Static, unwrap_static, wrap_static
 from jaxstencil._api.stencils import sharding
 from jaxstencil._api.stencils.assemble import assemble
@@ -151,10 +151,13 @@ class Stencil:
     def _wrapped_call(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Any:
         # A tuple of numbers is data in first place, and a group of scalars anywhere else.
         args = [
-            as_array_if_data(x, list if i else (list, tuple, range)) for i, x in enumerate(args)
+            as_array_if_data(x, self._parameters.name(i), list if i else (list, tuple, range))
+            for i, x in enumerate(args)
         ]
-        kwargs = {name: as_array_if_data(x) for name, x in kwargs.items()}
-        return wrap_static((args, kwargs, as_array_if_data(out)))
+        kwargs = {name: as_array_if_data(x, name) for name, x in kwargs.items()}
+        # Wide integers pass, since an `out` from `np.empty` may hold anything.
+        converted = lambda x: as_wide_array(x, "out") if is_data(x) else x
+        return wrap_static((args, kwargs, jax.tree.map(converted, out, is_leaf=is_data)))
 
     def _inspect(self, view: Callable[[_Plan], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         def traced(call: Any) -> Any:
@@ -174,7 +177,7 @@ class Stencil:
         fields, replace = find_fields(args, self._parameters, options.standard_indexing)
         # With jit disabled, NumPy arrays arrive as they are.
         fields = [dataclasses.replace(f, array=jax.numpy.asarray(f.array)) for f in fields]
-        kernel = lambda windows: self._fun(*replace(windows), **kwargs)
+        kernel = lambda windows, own: self._fun(*own(replace(windows)), **own(kwargs))
         with meshes.off_mesh():
             captured = capture(kernel, fields, options)
         geometry = lay_out(captured, options)
@@ -183,7 +186,7 @@ class Stencil:
 
 
 def _is_plainly_traced(argument: Any) -> bool:
-    return isinstance(argument, (jax.Array, np.ndarray, float))
+    return is_ready(argument) or isinstance(argument, float)
 
 
 def _checked_out(out: Any, captured: Captured, geometry: Geometry) -> list[Any]:
@@ -199,7 +202,8 @@ def _checked_out(out: Any, captured: Captured, geometry: Geometry) -> list[Any]:
 
 def _write_back(out: Any, result: Any, geometry: Geometry | None) -> None:
     """Cells that `geometry` skips are left alone: `out` may be more precise than JAX's copy."""
-    targets = jax.tree.leaves(as_array_if_data(out, ()))
+    is_foreign = lambda x: is_data(x, ()) and not isinstance(x, jax.Array)
+    targets = [np.asarray(x) if is_foreign(x) else x for x in jax.tree.leaves(out)]
     pairs = {
         leaf: (target, value)
         for leaf, (target, value) in enumerate(zip(targets, jax.tree.leaves(result)))

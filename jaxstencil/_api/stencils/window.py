@@ -17,6 +17,8 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import batching
 
+from jaxstencil._api.stencils import counting
+
 MOST_WINDOW_CELLS = 16384
 FURTHEST_OFFSET = 1 << 24
 
@@ -68,6 +70,8 @@ class Window:
                 f"This index into window `{self.name}` selects no cells. Slices are relative and "
                 "half-open: `-1:2` is three cells."
             )
+        if not arrays:
+            return counting.moved_out(lambda: tap_p.bind(window=self, pattern=pattern))
         value = tap_p.bind(
             *(jnp.broadcast_to(array, shape) for array in arrays), window=self, pattern=pattern
         )
@@ -95,7 +99,7 @@ class Window:
             return entry
         entry = np.asarray(entry)
         check_offset(max(int(entry.max(initial=0)), -int(entry.min(initial=0))))
-        return entry if entry.ndim else int(entry)
+        return entry.astype(np.int32) if entry.ndim else int(entry)
 
     def _parse_slice(self, entry: slice) -> range:
         if entry.start is None or entry.stop is None:
