@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import mmap
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +54,10 @@ def call_on_guarded_arrays(emit_task, operands, results, *, tasks, scratch_bytes
 
 @pytest.fixture
 def guard_pages(monkeypatch):
-    monkeypatch.setattr(native, "call", call_on_guarded_arrays)
+    stand_in = mock.Mock(wraps=call_on_guarded_arrays)
+    monkeypatch.setattr(native, "call", stand_in)
+    yield
+    assert stand_in.called, "no native code was generated, so nothing was guarded"
 
 
 def lopsided(a):

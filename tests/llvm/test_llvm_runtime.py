@@ -80,7 +80,9 @@ def test_sums_do_not_depend_on_which_thread_took_which_task():
     ours = stencil(lambda a, w: w * a[1, 0] * a[0, 1], backend="llvm")
     gradient = jax.jit(jax.grad(lambda w, a: ours(a, w).sum()))
     array = jax.numpy.asarray(noise(900, 901))
-    assert len({float(gradient(2.0, array)) for _ in range(20)}) == 1
+    assert not ours.explain(array, 2.0).endswith(" 1 task")
+    (total,) = {float(gradient(2.0, array)) for _ in range(20)}
+    assert np.isclose(total, np.sum(np.float64(array[1:, :-1] * array[:-1, 1:])), rtol=1e-5)
 
 
 ON_ONE_CORE = """
