@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from examples import delay_line
@@ -11,4 +12,7 @@ def test_the_agent_trains():
     pytest.importorskip("gymnasium")
     from examples import cartpole_dqn
 
-    assert len(cartpole_dqn.main(steps=200)) > 2
+    # Rounding changes the course of a run, and a trained agent has lapses, so this takes its best
+    # five episodes in a row. Those average over 150 steps, and under 50 if nothing is learned.
+    lengths = cartpole_dqn.main(steps=4000)
+    assert np.convolve(lengths, np.ones(5) / 5, "valid").max() > 100
