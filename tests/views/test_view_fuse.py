@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxstencil as js
+from jaxstencil._api.views import tiles, windows
 from jaxstencil._ir import jaxprs
 from tests.views.test_view_moving import assert_same_with_slopes, numbers
 from tests.views.test_view_strides import views
@@ -22,15 +23,8 @@ def equations(fun, *args):
 
 
 def largest(fun, *args):
-    """Tiles are inside a custom_jvp, and at these sizes one tile would hold every window."""
-
-    def sizes(jaxpr):
-        for eqn in jaxpr.jaxpr.eqns:
-            yield from (var.aval.size for var in eqn.outvars)
-            if eqn.primitive.name != "custom_jvp_call":
-                yield from (n for inner in jaxprs.inner_jaxprs(eqn.params) for n in sizes(inner))
-
-    return max(sizes(jax.make_jaxpr(fun)(*args)))
+    """The size of the largest array that is made, however deep inside other equations."""
+    return max(var.aval.size for eqn in equations(fun, *args) for var in eqn.outvars)
 
 
 def in_a_loop(x):
@@ -73,6 +67,19 @@ def test_reduced_views_are_not_built(name):
         assert_same_with_slopes(fused, fun, x)
     else:
         np.testing.assert_allclose(fused(x), jax.jit(fun)(x), rtol=1e-4, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("name", ["median", "image", *DIFFERENTIATED])
+def test_windows_too_wide_for_a_stencil_are_built_a_tile_at_a_time(name, monkeypatch):
+    # Left alone, windows this narrow go to a stencil, and one tile would hold them all.
+    monkeypatch.setattr(windows, "_ALWAYS_UNROLLED", 0)
+    monkeypatch.setattr(tiles, "_LEAST_TILE", 64)
+    fun, x = REDUCED[name], numbers(120)
+    fused = js.fuse(fun)
+    assert not kernels(fused, x)
+    assert largest(fused, x) <= 1.1 * x.size
+    assert largest(jax.grad(lambda x: fused(x).sum()), x) <= 1.1 * x.size
+    np.testing.assert_allclose(fused(x), jax.jit(fun)(x), rtol=1e-4, atol=1e-5, strict=True)
 
 
 @settings(max_examples=settings().max_examples // 2)
