@@ -80,6 +80,8 @@ def test_variance_and_its_gradient_survive_a_large_mean():
     (value, slope), (_, expected) = both(small + 1e7), both(small)
     np.testing.assert_allclose(value, looped("var", small, 8)[7:].sum(), rtol=1e-5)
     np.testing.assert_allclose(slope, expected, atol=1e-5)
+    plain = lambda x: x[np.add.outer(np.arange(43), np.arange(8))].var(1).sum()
+    np.testing.assert_allclose(slope, jax.jit(jax.grad(plain))(small), atol=1e-5)
 
 
 @pytest.mark.parametrize("name, shape, axis", [("std", (12_345,), 0), ("max", (7000, 5), 0)])
@@ -92,7 +94,7 @@ def test_long_windows(named, x64, name, shape, axis):
         np.testing.assert_allclose(got[i], expected, rtol=1e-10)
 
 
-@pytest.mark.parametrize("name", ["mean", "std", "min"])
+@pytest.mark.parametrize("name", ["mean", "std", "min", "max"])
 def test_gradients_match_indexing(x64, name):
     x, weights = with_gaps((23, 2)), np.arange(1.0, 47).reshape(23, 2)
 
@@ -120,7 +122,7 @@ def test_gradients_stay_local(name):
     x[1:, 6] = [1e30, np.inf, np.nan]
     clear = np.array([2, 3, 4, 5, 9, 10])
     slope = jax.jit(jax.grad(lambda x: getattr(rolling, name)(x, 3)[:, clear].sum()))(x)
-    assert np.isfinite(slope).all()
+    assert np.isfinite(slope).all() and slope.any()
     np.testing.assert_allclose(slope, np.tile(slope[0], (4, 1)), atol=1e-6)
 
 

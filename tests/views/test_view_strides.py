@@ -1,6 +1,7 @@
 """Reading and writing through strides, against NumPy."""
 
 import mmap
+import re
 
 import jax
 import jax.numpy as jnp
@@ -160,7 +161,13 @@ def test_a_donated_write_is_in_place(backend):
 
 def test_lowers_past_32_bit_indices(backend, x64):
     x = jax.ShapeDtypeStruct((2**32,), "u1")
-    jax.jit(lambda x: js.as_strided(x, (3, 2, 2), (2**30, 1, 1), backend=backend)).lower(x)
+    read = jax.jit(lambda x: js.as_strided(x, (3, 2, 2), (2**30, 1, 1), backend=backend))
+    text = read.lower(x).as_text()
+    if backend == "xla":
+        # JAX widens the indices of the gather anyway, but by then they could have wrapped round.
+        assert set(re.findall(r"stablehlo.multiply.*x(i\d+)>", text)) == {"i64"}
+    else:
+        assert "custom_call @jaxstencil_" in text
 
 
 @pytest.mark.parametrize(

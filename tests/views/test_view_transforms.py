@@ -26,17 +26,28 @@ def everything(x):
     return js.fuse(lambda x: js.sliding_window_view(padded(x, 3), 3, -1).prod(-1) + x)(x)
 
 
+def by_indexing(x):
+    """`everything`, in plain JAX."""
+    slide = lambda x, n: jnp.pad(x, ((0, 0), (n - 1, 0)))[:, np.add.outer(range(40), range(n))]
+    pairs = np.add.outer(range(9), range(2))
+    x = jnp.asarray(x).at[:, pairs + 3].add(x[:, pairs]).at[:, 0:6:2].set(0.5)
+    x = slide(x, 3).sum(-1) / np.minimum(np.arange(1, 41), 3)
+    x = 0.5 * slide(x, 2).prod(-1)
+    x = x + slide(x, 300).mean(-1)
+    return slide(x, 3).prod(-1) + x
+
+
 @pytest.fixture(scope="module")
 def expected():
-    return jax.jit(with_slope)(X)
+    return jax.jit(lambda x: with_slope(x, by_indexing))(X)
 
 
 def forward(x):
     return [everything(x)]
 
 
-def with_slope(x):
-    value, pull = jax.vjp(everything, x)
+def with_slope(x, fun=everything):
+    value, pull = jax.vjp(fun, x)
     return value, *pull(value)
 
 
