@@ -98,8 +98,8 @@ def test_gradients(name):
 def test_functions_that_are_never_traced(disabled):
     with strictly(), jax.disable_jit(disabled):
         assert following.halo(X) == ((0, 1),)
-        assert "llvm" in following.explain(X)
-        assert jaxstencil.explain_steps(following, X).startswith("fused")
+        assert "backend: llvm" in following.explain(X)
+        assert "per pass" in jaxstencil.explain_steps(following, X)
         assert jaxstencil.from_buffer(X.tobytes(), (2,), (8,), "f4").tolist() == [1.5, 4]
         buffer = jaxstencil.RingBuffer(2)
         buffer.extend(X[:2])

@@ -120,11 +120,14 @@ def test_on_an_h100(program, backend):
 
 
 @pytest.mark.triton
-def test_triton_aliases_the_storage_and_widens_its_indices():
+def test_triton_aliases_the_storage_and_widens_its_indices(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXSTENCIL_DUMP_TO", str(tmp_path))
     row = jnp.zeros(4096, np.uint8)
     ring = jax.eval_shape(lambda: Ring.empty(2**20, row))
     lowered = no_gpu.lowered_for_cuda(functools.partial(ring_insert, backend="triton"), ring, row)
     assert "output_operand_alias" in lowered.as_text()
+    (source,) = tmp_path.glob("*.py")
+    assert "tl.int64" in source.read_text()
 
 
 @pytest.mark.triton

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 
 import jax
 import numpy as np
@@ -133,7 +134,9 @@ def test_large_reads_and_their_gradient():
         drawn = ring.sample(QUICK, 100)
         return drawn.items.sum(), (drawn, ring[np.arange(1950, 2050)])
 
-    gradient, (drawn, last) = jax.jit(jax.grad(total, has_aux=True))(items)
+    lowered = jax.jit(jax.grad(total, has_aux=True)).lower(items)
+    assert len(re.findall(r"custom_call @jaxstencil_.*-> tensor<100x1100x", lowered.as_text())) == 2
+    gradient, (drawn, last) = lowered.compile()(items)
     rows = np.asarray(drawn.indices) + 1000
     assert np.array_equal(drawn.items, items[rows])
     assert np.array_equal(last, np.concatenate([items[-50:], 0 * items[:50]]))
@@ -144,6 +147,6 @@ def test_a_new_ends_function_compiles_nothing(caplog):
     ring = holding([2, 1, 3])
     draw = lambda last: ring.sample_sequences(QUICK, 1, 2, ends=lambda item: item > last)
     assert draw(1).items.tolist() == [[1, 3]]
-    with jax.log_compiles(), pytest.raises(ValueError):
+    with jax.log_compiles(), pytest.raises(ValueError, match="episode"):
         draw(0)
     assert "Compiling" not in caplog.text

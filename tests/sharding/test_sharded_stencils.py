@@ -8,9 +8,19 @@ from jax import P, lax
 
 import jaxstencil
 from jaxstencil import Dirichlet, Neumann, shard, stencil
+from jaxstencil.lowering import registry
 from tests import reference
 from tests.reference import noise
-from tests.sharding.meshes import WAYS, assert_close, is_native, make_mesh, put, run_checked, spread
+from tests.sharding.meshes import (
+    WAYS,
+    assert_close,
+    is_native,
+    make_mesh,
+    put,
+    run_checked,
+    sent,
+    spread,
+)
 
 HALO = ((-2, 1), (-1, 1))
 
@@ -81,6 +91,8 @@ def test_awkward_splits_keep_the_native_kernel(rows, options):
     u, mesh = noise(rows, 7), make_mesh((2, 2))
     sweep = shard(stencil(corners, backend="llvm", **options), mesh, P(("y", "x")))
     assert_close(sweep(u), reference.stencil(corners, u, halo=HALO, **options))
+    hlo = jax.jit(sweep).lower(u).compile().as_text()
+    assert is_native(hlo) and sent(hlo, "collective-permute")
 
 
 @pytest.mark.parametrize(
@@ -99,7 +111,8 @@ def test_thin_or_strided_shards_are_left_to_xla_or_refused(rows, stride, reason)
 def test_automatic_sharding_gathers_neither_large_windows_nor_a_named_back_end(backend):
     mesh, u = make_mesh((2,)), noise(64, 20)
     kernel = lambda a: a[-6:7, -6:7].max()
-    got, _ = run_checked(stencil(kernel, boundary="edge", backend=backend), put(u, mesh, P("x")))
+    got, hlo = run_checked(stencil(kernel, boundary="edge", backend=backend), put(u, mesh, P("x")))
+    assert is_native(hlo) or backend == "auto"
     assert_close(got, reference.stencil(kernel, u, halo=[(-6, 6)] * 2, boundary="edge"))
 
 
@@ -143,7 +156,9 @@ def test_a_jitted_stencil_runs_on_host_arrays_both_inside_and_outside_shard(way)
 @pytest.mark.triton
 def test_triton_runs_on_each_shard():
     u, sweep = noise(16, 9), stencil(corners, boundary="wrap", backend="triton_interpreter")
-    got = shard(sweep, make_mesh((2,)), P("x"))(u)
+    with registry.collect_notes() as notes:
+        got, _ = run_checked(shard(sweep, make_mesh((2,)), P("x")), u)
+    assert notes and all("warps" in note for note in notes)
     assert_close(got, reference.stencil(corners, u, halo=HALO, boundary="wrap"))
 
 
