@@ -167,6 +167,8 @@ def test_checks_fire_only_in_live_lanes():
 
     lane = checkify.checkify(lambda x: lax.cond(x > 0, root, jnp.negative, x))
     assert jaxstencil.vmap(lane)(X)[0].get() is None
+    lane = checkify.checkify(lambda x: lax.cond(x < 5, root, jnp.negative, x))
+    assert "at mapped index 1: negative" in jaxstencil.vmap(lane)(X)[0].get()
 
 
 def in_stencil(fun):

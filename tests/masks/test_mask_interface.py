@@ -59,16 +59,20 @@ def test_a_derivative_does_not_repeat_a_call_with_effects():
     ("state", "step", "message"),
     [
         (np.ones(300, "f4"), halve, "state has 300 values"),
-        (np.ones(2, "f4"), lambda y: jnp.resize(y, 2000)[:2], r"shape \(2000,\)|shape \(1000, 2\)"),
+        (
+            np.ones(2, "f4"),
+            lambda y: jnp.resize(y, 2000)[:2] / 2,
+            r"shape \(2000,\)|shape \(1000, 2\)",
+        ),
         (np.ones(2, "c8"), jnp.exp, "`exp` of complex"),
-        (np.ones(2, "f4"), lambda y: jax.debug.print("") or y, "effects"),
+        (np.ones(2, "f4"), lambda y: jax.debug.print("") or y / 2, "effects"),
     ],
 )
 def test_native_code_declines_and_auto_goes_on(state, step, message):
-    run = functools.partial(jaxstencil.masked_while, lambda y: y[0] != 1, step, state)
+    run = functools.partial(jaxstencil.masked_while, lambda y: y[0] == 1, step, state)
     with pytest.raises(extend.Unsupported, match=message):
         run(backend="llvm")
-    np.testing.assert_array_equal(run(), state)
+    np.testing.assert_allclose(run(), step(state), rtol=1e-6)
 
 
 def test_auto_leaves_one_lane_s_vector_to_xla():

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from matplotlib.axes import Axes
 
 from examples import gray_scott, heated_channel, seismic_inversion, staggered_wave
 from jaxstencil.lowering import registry
@@ -24,15 +25,21 @@ def test_gray_scott_matches_numpy(tmp_path):
     np.testing.assert_allclose(grown[1], v, atol=1e-5)
 
 
-def test_the_staggered_wave_keeps_its_energy(tmp_path):
+def test_the_staggered_wave_keeps_its_energy(tmp_path, monkeypatch):
+    pictures = []
+    monkeypatch.setattr(Axes, "imshow", lambda _, picture, *__, **___: pictures.append(picture))
     energies = staggered_wave.main(tmp_path / "picture.png", size=96)
     np.testing.assert_allclose(energies, energies[0], rtol=1e-5)
+    # A pulse that stood still would keep its energy too. In 36 steps, this one goes 18 cells.
+    distances = np.hypot(*(np.indices((96, 96)) - np.reshape([47.5, 23.75], (2, 1, 1))))
+    assert np.average(distances, weights=np.square(pictures[0])) == pytest.approx(18, abs=2)
 
 
 def test_the_inversion_recovers_the_anomaly_on_fused_steps(tmp_path):
     with registry.collect_notes() as notes:
         left = seismic_inversion.main(tmp_path / "picture.png", size=60, shots=4, iterations=15)
     assert left < 0.6
+    assert notes, "nothing ran as native code"
     assert not [note for note in notes if "per pass" not in note], "a stencil ran on its own"
 
 

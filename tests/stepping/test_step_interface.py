@@ -126,8 +126,9 @@ def test_a_ref_can_be_changed():
 )
 def test_debugging_modes(mode):
     with mode(), jax.debug_nans(True):
-        gradient = jax.grad(lambda u: jnp.sum(jaxstencil.iterate(lambda u: SHIFT(u), u, 9) ** 2))(U)
-    np.testing.assert_allclose(gradient, 2 * U, rtol=1e-6)
+        loss = lambda u: jnp.sum(U * jaxstencil.iterate(lambda u: SHIFT(u), u, 9) ** 2)
+        gradient = jax.grad(loss)(U)
+    np.testing.assert_allclose(gradient, 2 * U * np.roll(U, 9, 0), rtol=1e-6)
 
 
 def test_export_round_trips():
