@@ -43,6 +43,7 @@ def assert_chunks_make_the_whole(name, x, lengths, backend):
     for chunk in np.split(x, np.cumsum(lengths), axis=1):
         y, state = run(chunk, state)
         parts.append(y)
+    assert np.isfinite(whole[0]).all() and np.any(whole[0])
     bits = lambda tree: [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
     assert bits((np.concatenate(parts, axis=1), state)) == bits(whole)
 
@@ -65,6 +66,8 @@ def test_a_long_run_and_tiny_chunks(name, lanes, backend, x64):
 def test_half_precision():
     x = np.random.default_rng(0).standard_normal((3, 300)).astype(jnp.bfloat16)
     assert_chunks_make_the_whole("ema on axis 0", x, [1, 3], "auto")
+    expected = scipy.signal.lfilter([0.1], [1, -0.9], x.astype(float))
+    np.testing.assert_allclose(np.asarray(signal.ema(x, 0.1)[0], float), expected, atol=0.03)
 
 
 @pytest.mark.triton

@@ -126,7 +126,8 @@ def test_an_integer_state_is_promoted(backend):
 
 def test_a_named_back_end_never_falls_back():
     step = lambda state, x: (jnp.fft.fft(state + x).real, x)
-    scan_along_axis(step, np.ones(2), noise(3), state_ndim=1)
+    state, _ = scan_along_axis(step, np.ones(2), [1.0, 2.0, 3.0], state_ndim=1)
+    assert state.tolist() == [18, 4]
     with pytest.raises(ValueError, match="backend='llvm' cannot run"):
         scan_along_axis(step, np.ones(2), noise(3), state_ndim=1, backend="llvm")
 

@@ -17,14 +17,22 @@ def test_the_default_picture_loses_noise_and_keeps_edges(monkeypatch, tmp_path, 
     assert np.std(np.load(tmp_path / "out.npy") - clean) < 0.7 * np.std(noisy - clean)
 
 
-@pytest.mark.parametrize(
-    "array",
-    [np.uint8(noise(5, 7, 3) * 99), np.array([1, 1, np.nan, 1, 1, 1, 1, 1], ">f8")],
-    ids=["colour", "flat with a gap"],
-)
-def test_a_file(array, tmp_path):
-    np.save(tmp_path / "in.npy", array)
-    assert command.main([str(tmp_path / "in.npy"), "--steps", "1"]) == 0
+def smoothed_once(array, folder):
+    np.save(folder / "in.npy", array)
+    assert command.main([str(folder / "in.npy"), "--steps", "1", "-o", str(folder / "o.npy")]) == 0
+    return np.load(folder / "o.npy")
+
+
+def test_colours_are_smoothed_but_not_mixed(tmp_path):
+    array = np.uint8(noise(5, 7, 3) * 9 + [0, 20, 40])
+    smoothed = smoothed_once(array, tmp_path)
+    np.testing.assert_allclose(smoothed.mean((0, 1)), array.mean((0, 1)), rtol=1e-5)
+    assert (smoothed.std((0, 1)) < 0.9 * array.std((0, 1))).all()
+
+
+def test_a_gap_in_a_flat_file_reaches_only_its_neighbours(tmp_path):
+    smoothed = smoothed_once(np.array([1, 1, np.nan, 1, 1, 1, 1, 1], ">f8"), tmp_path)
+    np.testing.assert_array_equal(smoothed, [1, np.nan, np.nan, np.nan, 1, 1, 1, 1])
 
 
 def test_bad_files(tmp_path, capsys):

@@ -91,10 +91,11 @@ def test_explain():
 def test_arrays_with_no_computed_cells(shape, backend):
     for rule, size in ("skip", shape), ("wrap", shape), ("valid", np.maximum(0, np.add(shape, -1))):
         ours = stencil(lambda a: a[1, 0] * a[0, -1], boundary=rule, backend=backend)
-        value, gradient = jax.eval_shape(
-            lambda x, f=ours: (f(x), jax.grad(lambda x: f(x).sum())(x)), noise(*shape)
-        )
+        x = noise(*shape)
+        value, gradient = jax.jit(lambda x, f=ours: (f(x), jax.grad(lambda x: f(x).sum())(x)))(x)
         assert (value.shape, gradient.shape) == (tuple(size), shape)
+        # A lone cell that wraps is its own neighbour.
+        np.testing.assert_allclose(gradient, 2 * x * (rule == "wrap"), rtol=1e-6)
     assert not stencil(lambda a: a[1, 0], backend=backend)(noise(*shape)).any()
 
 
