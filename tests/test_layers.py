@@ -18,7 +18,7 @@ LAYERS = [
     "_transforms",
     "_compiler",
     "lowering.registry",
-    "lowering.chunks lowering.copy_nest lowering.offsets",
+    "lowering.chunks lowering.copy_nest lowering.offsets lowering.rolling_integers",
     "lowering.xla",
     "lowering.surround",
     "lowering.llvm lowering.triton lowering.sharded",

@@ -1,4 +1,7 @@
-"""A statistic of the values from `before` each element to `after` it, along one axis."""
+"""A statistic of the values from `before` each element to `after` it, along one axis.
+
+Floats keep their type. Integers come with one more parameter, the `dtype` of the result.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +18,14 @@ from jaxstencil._ir.statistics import Extreme, Spread, Sum, Total, from_pivot
 from jaxstencil.lowering import built_in, registry
 from jaxstencil.lowering.offsets import index_dtype
 from jaxstencil.lowering.xla import rolling as plain
+from jaxstencil.primitives.tangents import zero_tangent
 
 rolling_p = registry.define_primitive("rolling", multiple_results=False)
 
 
 def _batch(arrays: Sequence[Any], dims: Sequence[Any], *, axis: int, **params: Any) -> Any:
     if arrays[0].size == 0:
-        return arrays[0], dims[0]
+        return arrays[0].astype(params.get("dtype", arrays[0].dtype)), dims[0]
     return rolling_p.bind(*arrays, axis=axis + (dims[0] <= axis), **params), dims[0]
 
 
@@ -89,6 +93,8 @@ def _of_variance(tangent: Any, x: Any, statistic: Spread, backend: str, **window
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     result = rolling_p.bind(*primals, **params)
+    if "dtype" in params:
+        return result, zero_tangent(result)
     if params["statistic"] == Total():
         return result, rolling_p.bind(*tangents, **params)
     with jax.disable_jit(False):
@@ -103,7 +109,9 @@ def _transpose(cotangent: Any, x: Any, *, before: int, after: int, **params: Any
     return [rolling_p.bind(cotangent, before=after, after=before, **params)]
 
 
-rolling_p.def_abstract_eval(lambda x, **params: x.update(weak_type=False))
+rolling_p.def_abstract_eval(
+    lambda x, **params: x.update(dtype=params.get("dtype", x.dtype), weak_type=False)
+)
 batching.primitive_batchers[rolling_p] = _batch
 ad.primitive_jvps[rolling_p] = _jvp
 ad.primitive_transposes[rolling_p] = _transpose

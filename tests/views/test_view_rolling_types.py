@@ -64,3 +64,15 @@ def test_the_gradient_of_a_complex_spread():
     x = jnp.array([2 + 1j, 4 - 3j, 6j, 6j])
     got = jax.grad(lambda x: jnp.nansum(rolling.std(x, 2)))(x)
     np.testing.assert_allclose(got, jax.grad(lambda x: x[:2].std() + x[1:3].std())(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint32, ">i4"])
+@pytest.mark.parametrize("shape, window", [((9000,), 5000), ((40, 19), 3)])
+def test_integers_in_long_windows_and_many_lines(dtype, shape, window):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).integers(limits.min, limits.max, shape).astype(dtype)
+    totals = np.cumsum(x, 0, np.int64)
+    totals[window:] -= totals[:-window].copy()
+    got = rolling.sum(x, window, axis=0, min_count=1)
+    np.testing.assert_allclose(got, totals, rtol=1e-6)
+    assert (rolling.max(x, window, axis=0)[-1] == np.float32(x[-window:].max(0))).all()

@@ -33,7 +33,7 @@ def static_int(value: Any, name: str, least: int | None = None, most: int | None
 
 
 def static_bool(value: Any, name: str) -> bool:
-    if isinstance(value, jax.core.Tracer) or np.ndim(value) or value not in (False, True):
+    if isinstance(value, jax.core.Tracer) or value not in (False, True):
         raise TypeError(f"{name} must be True or False, and not traced; got {value!r}.")
     return bool(value)
 

@@ -16,6 +16,7 @@ from jaxstencil._api.arguments.arrays import in_native_order, kind_of
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
 _NUMBERS = (*_PYTHON_NUMBERS, np.number, np.bool_)
+_NUMPY_SUSPECTS = (np.ndarray, np.integer)
 _NEEDING_NOTHING = frozenset(map(np.dtype, "? i1 i2 i4 u1 u2 u4 f2 f4 f8 c8 c16".split()))
 
 
@@ -81,6 +82,8 @@ def as_arrays(tree: Any, name: str, sequences: Any = ()) -> Any:
 
 def as_array_if_data(value: Any, name: str, sequences: Any = list) -> Any:
     """For an argument that may be anything, and is an array only if it looks like one."""
+    if type(value) in _PYTHON_NUMBERS or is_ready(value):
+        return value
     return as_array(value, name) if is_data(value, sequences) else with_numpy_converted(value, name)
 
 
@@ -92,7 +95,9 @@ def with_numpy_converted(tree: Any, name: str) -> Any:
             return int(leaf)  # JAX refuses this as an array, and takes it as a factor of floats.
         return as_array(leaf, _Name(name, path)) if isinstance(leaf, np.ndarray) else leaf
 
-    return jax.tree.map_with_path(converted, tree)
+    is_suspect = lambda leaf: isinstance(leaf, _NUMPY_SUSPECTS) and not is_ready(leaf)
+    has_suspects = any(map(is_suspect, jax.tree.leaves(tree)))
+    return jax.tree.map_with_path(converted, tree) if has_suspects else tree
 
 
 def is_data(value: Any, sequences: Any = list) -> bool:

@@ -155,9 +155,11 @@ class Stencil:
             for i, x in enumerate(args)
         ]
         kwargs = {name: as_array_if_data(x, name) for name, x in kwargs.items()}
-        # Wide integers pass, since an `out` from `np.empty` may hold anything.
-        converted = lambda x: as_wide_array(x, "out") if is_data(x) else x
-        return wrap_static((args, kwargs, jax.tree.map(converted, out, is_leaf=is_data)))
+        if out is not None:
+            # Wide integers pass, since an `out` from `np.empty` may hold anything.
+            converted = lambda x: as_wide_array(x, "out") if is_data(x) else x
+            out = jax.tree.map(converted, out, is_leaf=is_data)
+        return wrap_static((args, kwargs, out))
 
     def _inspect(self, view: Callable[[_Plan], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         def traced(call: Any) -> Any:

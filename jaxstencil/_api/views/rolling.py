@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jaxstencil._api.arguments.checks import static_bool, static_int
 from jaxstencil._api.arguments.convert import as_array
 from jaxstencil._api.views import arguments
-from jaxstencil._api.views.rolling_types import Roller, of_complex, of_integers
 from jaxstencil._ir.statistics import Extreme, Spread, Total
 from jaxstencil.primitives.batch_axes import sharded_like, whole_along
+from jaxstencil.primitives.rolling import rolling_p
 
 
 def roll(
@@ -61,12 +61,28 @@ def _roll(x: Any, statistic: Total, axis: int, before: int, after: int, backend:
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.result_type(float)
     if x.size == 0:
         return x.real if is_complex and isinstance(statistic, Spread) else x.astype(dtype)
-    line, window = whole_along(x, [axis]), Roller(axis, before, after, backend)
+    window = {"axis": axis, "before": before, "after": after, "backend": backend}
+    bind, line = (
+        functools.partial(rolling_p.bind, statistic=statistic, **window),
+        whole_along(x, [axis]),
+    )
     if is_complex:
-        result = of_complex(line, statistic, window)
+        result = _of_complex(bind, line, statistic)
     elif jnp.issubdtype(x.dtype, jnp.integer):
-        result = of_integers(line, statistic, window, dtype)
+        result = bind(line, dtype=dtype)
     else:
-        wide = dtype if dtype.itemsize >= 4 else jnp.float32
-        result = window.roll(line.astype(wide), statistic).astype(dtype)
+        result = bind(line.astype(dtype if dtype.itemsize >= 4 else jnp.float32)).astype(dtype)
     return sharded_like(result, jax.typeof(x))
+
+
+def _of_complex(roll_real: Callable[[Any], Any], x: Any, statistic: Total) -> Any:
+    """A value is missing if either part is NaN. As in NumPy, the variances of the parts add."""
+    real, imag = (roll_real(jnp.where(jnp.isnan(x), jnp.nan, part)) for part in (x.real, x.imag))
+    if not isinstance(statistic, Spread):
+        return jax.lax.complex(real, imag)
+    if not statistic.is_root:
+        return real + imag
+    # The derivative of `hypot` is NaN at NaN and undefined at zero, where that of `std` is zero.
+    is_plain = real + imag > 0
+    length = jnp.hypot(*(jnp.where(is_plain, part, 1) for part in (real, imag)))
+    return jnp.where(is_plain, length, jax.lax.stop_gradient(real + imag))

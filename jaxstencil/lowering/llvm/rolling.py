@@ -25,7 +25,7 @@ from jaxstencil._base.sizes import ceil_div, floor_power_of_two
 from jaxstencil._compiler.scalar.arrays import from_list
 from jaxstencil._compiler.scalar.scalarize import Scalarizer
 from jaxstencil._ir.statistics import Total
-from jaxstencil.lowering import registry
+from jaxstencil.lowering import registry, rolling_integers
 from jaxstencil.lowering.llvm import host, native
 from jaxstencil.lowering.llvm.builder import I32, Code, Int, Variable, scalar_type
 from jaxstencil.lowering.llvm.emit import emit
@@ -77,7 +77,13 @@ class _Schedule:
         return native.task_count(elements * _WORK_PER_ELEMENT, self.units)
 
 
-def lower(x: Any, *, statistic: Total, axis: int, before: int, after: int) -> Any:
+def lower(x: Any, *, dtype: Any = None, **params: Any) -> Any:
+    if dtype is not None and x.dtype.itemsize == _WIDE.itemsize:
+        return rolling_integers.lower(lower, x, dtype, **params)
+    return _roll(x, jax.ShapeDtypeStruct(x.shape, x.dtype if dtype is None else dtype), **params)
+
+
+def _roll(x: Any, like: Any, *, statistic: Total, axis: int, before: int, after: int) -> Any:
     outer, length = math.prod(x.shape[:axis]), x.shape[axis]
     channels, window = math.prod(x.shape[axis + 1 :]), before + after + 1
     pieces = 1
@@ -101,10 +107,10 @@ def lower(x: Any, *, statistic: Total, axis: int, before: int, after: int) -> An
         return made[0]
 
     if pieces == 1:
-        return run(blocks, _Walker.results, [x], x)
+        return run(blocks, _Walker.results, [x], like)
     # Pairs of 32-bit words hold the table's float64 values, which JAX may have switched off.
     table = jax.ShapeDtypeStruct((outer, table_length, parts, channels, 2), np.uint32)
-    return run(blocks, _Walker.results, [x, run(table_length, _Walker.summary, [x], table)], x)
+    return run(blocks, _Walker.results, [x, run(table_length, _Walker.summary, [x], table)], like)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,16 +128,22 @@ class _Lanes:
         """Element `index(block)` of each line. With `absent`, that may lie beyond the line."""
         code, width = self.code, self.plan.width
         vector = code.constant(0, array.dtype, self.plan.lanes)
+        present = code.constant(True, bool, self.plan.lanes)
         for k, (outer, channel, block) in enumerate(self.jobs):
             wanted = index(block)
             nearest = wanted if absent is None else wanted.max(0).min(length - 1)
             memory = array + ((outer * length + nearest) * self.channels + channel)
             value = memory.load(width) if width > 1 else memory.load_scalar()
-            if absent is not None:
-                fill = code.filled(value.type, absent)
-                value = code.select(nearest.equals(wanted).value, value, fill)
             vector = value if width > 1 else code.insert_element(vector, value, I32(k))
-        return vector if array.dtype == _WIDE else code.fpext(vector, self._vector_type(_WIDE))
+            if absent is not None:
+                is_there = nearest.equals(wanted).value
+                present = is_there if width > 1 else code.insert_element(present, is_there, I32(k))
+        if array.dtype != _WIDE:
+            widen = {"f": code.fpext, "i": code.sitofp, "u": code.uitofp}[array.dtype.kind]
+            vector = widen(vector, self._vector_type(_WIDE))
+        if absent is None:
+            return vector
+        return code.select(present, vector, code.filled(vector.type, absent))
 
     def store(
         self, array: Memory, length: int, index: Callable[[Int], Int], vector: Any, spare: Any

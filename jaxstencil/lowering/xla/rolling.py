@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._ir.statistics import Total
+from jaxstencil.lowering import rolling_integers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,13 @@ class Blocks:
         return jnp.moveaxis(line[..., : self.length], -1, self.axis)
 
 
-def lower(x: Any, *, statistic: Total, axis: int, before: int, after: int) -> Any:
+def lower(x: Any, *, dtype: Any = None, **params: Any) -> Any:
+    if dtype is None:
+        return _of_floats(x, **params)
+    return rolling_integers.lower(_of_floats, x, dtype, **params)
+
+
+def _of_floats(x: Any, *, statistic: Total, axis: int, before: int, after: int) -> Any:
     blocks = Blocks(x.shape[axis], axis, before, after)
     ends, starts = zip(*map(blocks.paired, statistic.running(blocks.halves(x, statistic.absent))))
     return blocks.joined(statistic.result(statistic.merged(ends, starts)))
