@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxstencil import Ring, RingBuffer, ring_extend, ring_insert
+from jaxstencil import Dirichlet, Neumann, Ring, RingBuffer, ring_extend, ring_insert
 
 STORED = pathlib.Path(__file__).parent / "stored" / "v1"
 INSERTED = {"empty": 0, "partial": 2, "full": 5, "wrapped": 7}
@@ -106,3 +106,9 @@ def test_wide_values_are_not_narrowed_in_silence():
 def test_a_traced_ring_is_refused():
     with pytest.raises(TypeError, match="concrete arrays"):
         jax.jit(pickle.dumps)(Ring.empty(5, 0))
+
+
+def test_items_made_of_this_package_s_classes():
+    ring = pickle.loads((STORED / "walls.pickle").read_bytes())
+    assert ring[0] == (Dirichlet(1.0), Neumann(2.0))
+    assert b"jaxstencil._" not in pickle.dumps(ring)

@@ -58,8 +58,8 @@ def test_a_kernel_keeps_little_and_its_arrays_go_with_the_caches(memory):
 
 
 def test_the_compiler_keeps_only_the_code(memory):
-    """A library takes 55 KiB. The passes that made it would add 60, if they were not freed."""
-    assert memory["modules"]["for ever"]["bytes"] < 85 * KIB
+    """A kernel takes 16 KiB. The passes that made it would add 60, if they were not freed."""
+    assert memory["modules"]["for ever"]["bytes"] < 50 * KIB
 
 
 def test_ctrl_c_and_then_exit_with_work_in_flight():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ import numpy as np
 class Dirichlet:
     """The field equals `v` on the wall, half a cell outside. `v` may be an array along the wall."""
 
+    __module__ = "jaxstencil"
+
     v: Any
 
 
@@ -23,8 +26,13 @@ class Dirichlet:
 class Neumann:
     """The field's outward slope is `g` per cell. `g` may be an array along the wall."""
 
+    __module__ = "jaxstencil"
+
     g: Any
 
+
+# A ring's items may hold these two, and pickles from the first release find them by this name.
+sys.modules["jaxstencil._trace.boundary"] = sys.modules[__name__]
 
 Rule = str | Dirichlet | Neumann
 Sides = tuple[Rule, Rule]
