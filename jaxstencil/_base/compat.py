@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +25,9 @@ ConcreteArray = ArrayImpl
 # Its `value` is quicker to read than `jax.config.jax_disable_jit`.
 disable_jit = private_config.disable_jit
 
+# Takes a value out of a tracer that adds nothing to it, such as one with no batch axis.
+full_lower = private_core.full_lower
+
 Operation = Callable[[Any, Sequence[Any]], Any]
 
 _JAX_PRIMITIVES = {
@@ -34,6 +36,8 @@ _JAX_PRIMITIVES = {
     for name, value in vars(module).items()
     if name.endswith("_p") and isinstance(value, core.Primitive)
 }
+_NUMPY_FOLDERS = tuple(os.path.join(jax.__path__[0], "_src", x, "") for x in ("numpy", "scipy"))
+_PLUS = ("_operator_add", "_operator_radd")
 _CALL_PARAMS = {
     "jit": "jaxpr",
     "closed_call": "call_jaxpr",
@@ -137,50 +141,63 @@ class InterposedTrace(private_core.Trace):
         self.parent = current_trace()
         self.requires_low = self.parent.requires_low
 
-    def apply(self, operation: Operation, operands: Sequence[Any], *, is_call: bool) -> Any:
-        """`operation(trace, operands)` gives the results. A call has a function yet to trace."""
+    def apply(self, operation: Operation, operands: Sequence[Any]) -> Any:
+        """`operation(trace, operands)` gives the results."""
         raise NotImplementedError
 
     def stage_value(self, value: Any) -> Any:
-        return self.apply(lambda trace, xs: trace.stage_value(*xs), [value], is_call=False)
+        return self.apply(lambda trace, xs: trace.stage_value(*xs), [value])
 
     def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
-        operation = lambda trace, xs: trace.process_primitive(primitive, xs, params)
-        return self.apply(operation, operands, is_call=False)
+        return self.apply(
+            lambda trace, xs: trace.process_primitive(primitive, xs, params), operands
+        )
 
     def process_call(self, primitive: Any, fun: Any, operands: Any, params: Any, /) -> Any:
-        operation = lambda trace, xs: trace.process_call(primitive, fun, xs, params)
-        return self.apply(operation, operands, is_call=True)
+        return self._call(lambda to, xs: to.process_call(primitive, fun, xs, params), operands)
 
-    def _process_with_functions(self, method: str, *args: Any, **params: Any) -> Any:
-        operation = lambda trace, xs: getattr(trace, method)(*args[:-1], xs, **params)
-        return self.apply(operation, args[-1], is_call=True)
+    def process_custom_jvp_call(self, *args: Any, **params: Any) -> Any:
+        return self._call(
+            lambda to, xs: to.process_custom_jvp_call(*args[:-1], xs, **params), args[-1]
+        )
 
-    process_custom_jvp_call: Any = functools.partialmethod(
-        _process_with_functions, "process_custom_jvp_call"
-    )
-    process_custom_vjp_call: Any = functools.partialmethod(
-        _process_with_functions, "process_custom_vjp_call"
-    )
-    process_shard_map = functools.partialmethod(_process_with_functions, "process_shard_map")
+    def process_custom_vjp_call(self, *args: Any, **params: Any) -> Any:
+        return self._call(
+            lambda to, xs: to.process_custom_vjp_call(*args[:-1], xs, **params), args[-1]
+        )
+
+    def process_shard_map(self, *args: Any, **params: Any) -> Any:
+        return self.parent.process_shard_map(*args, **params)
+
+    def _call(self, call: Operation, operands: Sequence[Any]) -> Any:
+        """A function that is yet to be traced may close over values, which become operands."""
+        with in_trace(self.parent):
+            traced = make_jaxpr(lambda *xs: call(current_trace(), xs), *operands)
+
+        def operation(trace: Any, xs: Sequence[Any]) -> Any:
+            count = len(traced.consts)
+            with in_trace(trace):
+                return jax.core.eval_jaxpr(traced.jaxpr, xs[:count], *xs[count:])
+
+        return self.apply(operation, [*traced.consts, *operands])
 
 
-def is_jax_file(filename: str) -> bool:
-    return filename.startswith(os.path.join(jax.__path__[0], ""))
+def is_in_jax_numpy(filename: str) -> bool:
+    return filename.startswith(_NUMPY_FOLDERS)
 
 
-def where_plus_was_written(eqn: core.JaxprEqn) -> str | None:
-    """The file and line, if the equation came from the operator `+` in code outside JAX."""
-    frames: Iterator[Any] = iter(
-        eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    )
-    for frame in itertools.takewhile(lambda frame: is_jax_file(frame.file_name), frames):
-        if frame.function_name in ("_operator_add", "_operator_radd"):
-            caller = next(x for x in frames if not x.function_name.endswith(("__", ".op")))
-            return (
-                None if is_jax_file(caller.file_name) else f"{caller.file_name}:{caller.line_num}"
-            )
-    return None
+def where_plus_was_written(eqn: core.JaxprEqn | None = None) -> str | None:
+    """The file and line of the `+` that made an equation, or is now making one, if a `+` did.
+
+    One in `jax.numpy` does not count, since that means what NumPy does.
+    """
+    traceback = (eqn.source_info if eqn else source_info_util.current()).traceback
+    frames: list[Any] = traceback.frames if traceback else []
+    names = [frame.function_name for frame in frames]
+    if (at := next((i for i, name in enumerate(names) if name in _PLUS), None)) is None:
+        return None
+    caller = next(x for x in frames[at + 1 :] if not x.function_name.endswith(("__", ".op")))
+    return None if is_in_jax_numpy(caller.file_name) else f"{caller.file_name}:{caller.line_num}"
 
 
 def is_top_level() -> bool:

@@ -124,6 +124,7 @@ TABLE_OF_EIGHT = jnp.arange(8.0)
 NEEDING_VALUES = {
     "a constant mask": lambda a, n: a[jnp.arange(8) > 3],
     "a mask from a closed-over array": lambda a, n: a[TABLE_OF_EIGHT % 2 == 0],
+    "a mask through a custom rule": lambda a, n: a[jax.nn.relu(jnp.arange(8.0) - 3) > 0],
     "an if on an argument": lambda a, n: a if n > 2 else -a,
     "a slice by an argument": lambda a, n: a[: n + 1],
     "a shape from an argument": lambda a, n: jnp.ones(n) * jax.nn.relu(a[0]),

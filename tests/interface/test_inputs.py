@@ -116,6 +116,7 @@ ON_PYTREES = {
     "scan/xs": lambda x: js.scan(total, 0, x),
     "fuse": fused,
     "fuse/keyword": lambda x: fused(x=x),
+    "piecewise/args": lambda x: js.piecewise(CLEAN, [CLEAN > 3], [lambda y, x: y * x[2]], x),
     "cond": lambda x: js.cond(True, double, jnp.negative, x),
     "switch": lambda x: js.switch(1, [jnp.negative, double], x),
     "masked_while": lambda x: js.masked_while(lambda x: x[0] < 9, double, x),
@@ -227,6 +228,20 @@ def test_masked_passes_numpy_arrays_on_in_native_order():
     assert js.masked(jnp.negative)(CLEAN.astype(">f4")).tolist() == (-CLEAN).tolist()
     scaled = js.vmap(lambda x, table: x * float(table[0]), (0, None))
     assert scaled(CLEAN[:1], np.int64([2**40])).tolist() == [3 * 2**40]
+    with pytest.raises(ValueError, match="holds 5000000000"):
+        js.vmap(jnp.multiply, (0, None))(CLEAN, np.int64([1, 5e9]))
+
+
+def test_masks_are_seen_inside_lists_and_options():
+    gappy = np.ma.masked_equal(CLEAN, 5)
+    for call in lambda: rolling.mean([gappy, gappy], 2), lambda: js.stencil(cval=np.ma.masked):
+        with pytest.raises(ValueError, match="has masked values"):
+            call()
+
+
+def test_integers_that_fit_where_they_are_going():
+    assert js.strided_set(np.zeros(2, "u4"), [3 * 10**9, 1], (2,), (1,)).tolist() == [3e9, 1]
+    assert rolling.sum(jnp.ones(3, jnp.int4), 2)[1:].tolist() == [2, 2]
 
 
 def test_from_buffer_refuses_wide_integers_and_lets_the_buffer_go():

@@ -15,6 +15,7 @@ PROGRAMS = {
     "iterate, by the open size": lambda u: js.iterate(mix, u, u.shape[0]),
     "scan": lambda u: js.scan(lambda u, x: (mix(u) + x, u.sum(1)), u, jnp.ones(3))[1],
     "scan, along the open axis": lambda u: js.scan(lambda c, x: (c * x, c), u[0], u, None, True)[1],
+    "scan, by size": lambda u: js.scan(lambda c, _: (c * c, c), u[0], None, u.shape[0])[1],
     "windows": lambda u: js.sliding_window_view(u, 3, axis=1),
     "windows with steps": lambda u: js.sliding_window_view(u, (2, 3, 2), (1, 1, 0), step=(2, 1, 2)),
     "fuse": js.fuse(lambda u: js.sliding_window_view(mix(2 * mix(u)), 3, axis=1).sum(-1)),

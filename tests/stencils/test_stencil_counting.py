@@ -1,6 +1,7 @@
 """In a kernel, `+` and `-` count bools, as in Python and numba."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxstencil import iterate, stencil
 pytestmark = pytest.mark.filterwarnings("error:The `\\+`")
 
 FLAGS = np.array([1, 1, 1, 0, 1, 0], bool)
+ALL_TRUE = jnp.ones(3, bool)
 COUNTS = [0, 3, 2, 2, 1, 0]
 
 
@@ -79,7 +81,12 @@ THREES = {
     "jit, subtracting": lambda a: jax.jit(lambda a: a[-1] - -a[0])(a) + a[1],
     "checkpoint": lambda a: jax.checkpoint(lambda: positives(a))(),
     "cond": lambda a: lax.cond(a[0], lambda: positives(a), lambda: a[-1] + a[1]),
-    "fori_loop": lambda a: lax.fori_loop(-1, 1, lambda k, n: n + (a[k] + a[k + 1]), -1 * a[0]),
+    "fori_loop": lambda a: lax.fori_loop(0, 1, lambda k, n: n + (a[-1] + a[1]), 1 * a[0]),
+    "cond, beside an int": lambda a: lax.cond(a[0] | True, lambda: three(a), lambda: 0),
+    "JAX's array on the left": lambda a: (ALL_TRUE + a[-1:2]).sum() - 3,
+    "vmap": lambda a: jax.vmap(lambda x: x + a[0])(a[-1:2:2]).sum() - a[0],
+    "vmap, of two ranks": lambda a: jax.vmap(lambda x: x + a[-1:2])(a[0:1]).sum() - 3 * a[0],
+    "a tree": lambda a: jax.tree.reduce(operator.add, [a[-1], a[0], a[1]]),
     "while_loop": lambda a: lax.while_loop(lambda n: n < three(a), lambda n: n + 1, 0),
 }
 
@@ -92,6 +99,26 @@ def test_other_ways_to_count_three_cells(kernel, backend):
 def test_whole_arguments_count(backend):
     extra = stencil(lambda a, *, mask: (mask + a[0:2])[1], backend=backend)
     assert extra(FLAGS, mask=np.array([False, True])).tolist() == [2, 2, 1, 2, 1, 0]
+
+
+def test_under_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        assert stencil(three)(FLAGS).tolist() == COUNTS
+
+
+def test_a_window_in_a_jitted_helper_leaks_nothing():
+    with jax.checking_leaks():
+        assert stencil(lambda a: jax.jit(three)(a))(FLAGS).tolist() == COUNTS
+
+
+def test_a_sum_out_of_reach_changes_nothing_else(backend):
+    def others_in_range(a):
+        in_range = lambda k: jnp.where((a[k] < 0) + (a[k] > 4), 0, a[k])
+        return lax.fori_loop(-1, 2, lambda k, total: total + ~(k == 0) * in_range(k), 0.0)
+
+    with pytest.warns(UserWarning, match="adds bools"):
+        got = stencil(others_in_range, backend=backend)(np.float32([1, 2, 3, -4, 5, -6]))
+    assert got.tolist() == [0, 4, 2, 3, 0, 0]
 
 
 def test_jax_is_unchanged_by_name_and_outside_a_kernel():

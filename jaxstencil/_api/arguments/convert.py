@@ -43,7 +43,8 @@ def as_wide_array(value: Any, name: object) -> Any:
     """For a caller that will cast the array in NumPy, and so can take values that JAX cannot."""
     if is_ready(value):
         return value
-    if np.ma.is_masked(value):
+    parts = jax.tree.leaves(value) if isinstance(value, list | tuple) else [value]
+    if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
         raise ValueError(
             f"{name} has masked values, and JAX has no masks. Fill them in, as with "
             "`.filled(np.nan)`."
@@ -51,7 +52,7 @@ def as_wide_array(value: Any, name: object) -> Any:
     try:
         if hasattr(value, "__jax_array__"):
             return jnp.asarray(value)
-        if isinstance(value, list | tuple) and _holds_jax_arrays(value):
+        if any(isinstance(part, jax.Array) for part in parts):
             return jnp.asarray(jax.tree.map(lambda x: as_operand(x, name), value))
         array = np.asarray(memoryview(value) if isinstance(value, bytes) else value)
     except ValueError as error:
@@ -92,7 +93,7 @@ def with_numpy_converted(tree: Any, name: str) -> Any:
 
     def converted(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, np.integer) and unfit_value(np.asarray(leaf)) is not None:
-            return int(leaf)  # JAX refuses this as an array, and takes it as a factor of floats.
+            return int(leaf)  # JAX would wrap the one, and raises on the other.
         return as_array(leaf, _Name(name, path)) if isinstance(leaf, np.ndarray) else leaf
 
     is_suspect = lambda leaf: isinstance(leaf, _NUMPY_SUSPECTS) and not is_ready(leaf)
@@ -140,10 +141,6 @@ class _Name:
 
     def __str__(self) -> str:
         return self._root + jax.tree_util.keystr(self._path)
-
-
-def _holds_jax_arrays(sequence: Any) -> bool:
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sequence))
 
 
 def _holds_only_scalars(value: Any) -> bool:

@@ -81,6 +81,8 @@ def piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kwar
             f"{conditions.shape[1:]}."
         ) from None
 
+    args, kwargs = with_numpy_converted(args, "args"), with_numpy_converted(kwargs, "kwargs")
+
     def branch(fun: Any) -> Callable[[Any], Any]:
         return lambda x: jnp.asarray(fun(x, *args, **kwargs) if callable(fun) else fun, x.dtype)
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from jaxstencil._api.arguments.arrays import in_native_order
 from jaxstencil._api.arguments.checks import check_function
-from jaxstencil._api.arguments.convert import with_numpy_converted
-from jaxstencil._api.masks.rewrite import call_rewritten
+from jaxstencil._api.arguments.convert import check_narrowing, unfit_value, with_numpy_converted
+from jaxstencil._api.masks.rewrite import call_rewritten, rewrite
 from jaxstencil._base import compat
+from jaxstencil._ir.jaxprs import Jaxpr
 
 
 def masked(fun: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,8 +81,15 @@ def _in_native_order(leaf: Any) -> Any:
 
 
 def _call(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    leaves = jax.tree.leaves((args, kwargs))
+    wide = [x for x in leaves if isinstance(x, np.ndarray) and unfit_value(x) is not None]
+
+    def transform(jaxpr: Jaxpr) -> Jaxpr:
+        _check_nothing_wrapped(jaxpr, wide)
+        return rewrite(jaxpr)
+
     try:
-        return call_rewritten(lambda args, kwargs: fun(*args, **kwargs), (args, kwargs))
+        return call_rewritten(lambda args, kwargs: fun(*args, **kwargs), (args, kwargs), transform)
     except (TypeError, IndexError):  # JAX's ways of saying that it needs a value
         outer = compat.current_trace()
 
@@ -90,7 +98,7 @@ def _call(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with compat.in_trace(_KnownStaysKnown(outer)):
             return fun(*args, **kwargs)
 
-    return call_rewritten(with_known_values, ())
+    return call_rewritten(with_known_values, (), transform)
 
 
 class _KnownStaysKnown(compat.InterposedTrace):
@@ -100,10 +108,21 @@ class _KnownStaysKnown(compat.InterposedTrace):
         super().__init__()
         self._outer = outer
 
-    def apply(self, operation: compat.Operation, operands: Sequence[Any], *, is_call: bool) -> Any:
-        # A call may close over traced values, and a recorded write to a Ref has not happened yet.
-        is_unknown = lambda x: (
-            isinstance(x, jax.core.Tracer) or not isinstance(jax.typeof(x), jax.core.ShapedArray)
-        )
-        is_recorded = is_call or any(map(is_unknown, operands))
-        return operation(self.parent if is_recorded else self._outer, operands)
+    def apply(self, operation: compat.Operation, operands: Sequence[Any]) -> Any:
+        if not all(map(_is_known, operands)):
+            return operation(self.parent, operands)
+        return jax.tree.map(compat.full_lower, operation(self._outer, operands))
+
+
+def _is_known(x: Any) -> bool:
+    """A Ref is not, since a write to it may have been recorded and not yet made."""
+    return not isinstance(x, jax.core.Tracer) and isinstance(jax.typeof(x), jax.core.ShapedArray)
+
+
+def _check_nothing_wrapped(jaxpr: Jaxpr, wide: Sequence[np.ndarray]) -> None:
+    """`fun` gets NumPy arrays as they are, and may have gone on to hand them to JAX."""
+    for array in wide:
+        narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        alike = [x for x in jaxpr.consts if x.dtype == narrowed.dtype]
+        if any(_is_known(x) and np.array_equal(x, narrowed) for x in alike):
+            check_narrowing(array, "An argument")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
@@ -18,11 +17,9 @@ _NAMES = stored.STORAGE_KEY.key, stored.COUNT_KEY.key
 
 
 def register(serialization: Any) -> None:
-    """A handler that the user has registered already stays."""
-    with contextlib.suppress(ValueError):
-        serialization.register_serialization_state(
-            Ring, functools.partial(_write, serialization), functools.partial(_read, serialization)
-        )
+    serialization.register_serialization_state(
+        Ring, functools.partial(_write, serialization), functools.partial(_read, serialization)
+    )
 
 
 def _plain(ring: Ring) -> dict[str, Any]:

@@ -121,7 +121,7 @@ def _ring_insert(
         # Checked here, a JAX array is checked once for each shape and not on each call.
         leaves = [layout.checked_leaf(*numbered)[None] for numbered in enumerate(leaves)]
         mask = None if mask is None else mask[None]
-    capacity, n = len(held[0]), items.whole_number(len(leaves[0]), "The number of items", 0)
+    capacity, n = len(held[0]), items.whole_number(leaves[0].shape[0], "The number of items", 0)
     slots, count = counting.place(count, capacity, n, mask)
     if mask is None and n > capacity:
         slots, leaves = slots[-capacity:], [leaf[-capacity:] for leaf in leaves]

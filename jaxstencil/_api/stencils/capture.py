@@ -40,10 +40,11 @@ _FIXES = {
         "`math`, and `.astype` for a cast."
     ),
 }
+_SCALAR = "This indexes a scalar, such as one cell of a window."
 _CHANNELS = (
-    "One cell of a window is a scalar, and cannot be indexed again: an axis that `axes=` leaves "
-    "out is a batch axis. To mix channels, pass each as an array of its own, as in "
-    "`jnp.unstack(f, axis=-1)`, and write `f[3][1, 0]`."
+    f"{_SCALAR} An axis that `axes=` leaves out is a batch axis, of which a kernel sees one entry. "
+    "To mix channels, pass each as an array of its own, as in `jnp.unstack(f, axis=-1)`, and write "
+    "`f[3][1, 0]`."
 )
 
 
@@ -60,8 +61,9 @@ class Captured:
     halo: Halo
 
 
-def capture(call: Callable[..., Any], fields: list[Field], options: Options) -> Captured:
-    """`call(windows, own)` calls the kernel, with its other arguments passed through `own`."""
+def capture(
+    call: Callable[[Sequence[Window]], Any], fields: list[Field], options: Options
+) -> Captured:
     _check_shapes(fields)
     axes = options.stencil_axes(fields[0].array.ndim)
     if not all(isinstance(field.array.shape[axis], int) for field in fields for axis in axes):
@@ -76,9 +78,7 @@ def capture(call: Callable[..., Any], fields: list[Field], options: Options) -> 
             "Give a (low, high) pair for each."
         )
     windows = [Window(f.name, f.array.shape, read_dtype(f.array.dtype), len(axes)) for f in fields]
-    jaxpr, shapes = _trace_with_clear_errors(
-        lambda own: _checked_result(call(windows, own)), windows
-    )
+    jaxpr, shapes = _trace_with_clear_errors(lambda: _checked_result(call(windows)), windows)
     if jaxpr.effects:
         effects = ", ".join(map(str, jaxpr.effects))
         raise TypeError(
@@ -142,7 +142,7 @@ def _checked_result(result: Any) -> Any:
     return result
 
 
-def _trace_with_clear_errors(fun: Callable[..., Any], windows: Sequence[Window]) -> Any:
+def _trace_with_clear_errors(fun: Callable[[], Any], windows: Sequence[Window]) -> Any:
     try:
         return counting.trace(fun)
     except (AttributeError, IndexError, TypeError, ValueError) as error:
@@ -153,7 +153,7 @@ def _trace_with_clear_errors(fun: Callable[..., Any], windows: Sequence[Window])
         if counting.is_refusal(error):
             fix = f"JAX cannot subtract bools here. {counting.FIX}."
         if isinstance(error, IndexError) and "0-dimensional" in str(error):
-            fix = _CHANNELS
+            fix = _CHANNELS if windows[0].ndim > windows[0]._rank else _SCALAR
         if fix is None:
             raise
         raise TypeError(f"{fix}{_users_line(error)}").with_traceback(error.__traceback__) from None

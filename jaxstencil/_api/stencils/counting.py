@@ -3,12 +3,13 @@
 JAX traces `+` of bools as `or`, and a jaxpr cannot be mended afterwards, since every later type
 would be wrong. So a kernel's values are tracers of this module's own, which have other operators.
 
-Inside a `jit`, a branch or a loop, JAX makes the tracers. If bools are added there, the kernel is
-traced again: calls and short loops are opened, and reads and comparisons are moved out of the rest.
+Inside a `jit`, a branch or a loop, JAX makes the tracers. So reads at fixed offsets, and
+comparisons of them, are moved out of those. A `+` of bools that is still out of reach is warned of.
 """
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import sys
 import warnings
@@ -22,32 +23,28 @@ from jax import lax
 from jax.extend import core
 
 from jaxstencil._base import compat
-from jaxstencil._ir import jaxprs
+from jaxstencil._ir import graph, jaxprs
 
 T = TypeVar("T")
 
 FIX = "Convert one of them first, as in `x.astype(int)`"
-_MOST_OPENED_TRIPS = 4096
 # JAX's own words, when it is asked to subtract or negate bools.
 _REFUSALS = ("sub does not accept dtype bool", "neg does not accept dtype bool")
 
-_moving_to: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar(
-    "moving_to", default=None
-)
+_innermost: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar("kernel", default=None)
 
 
-def trace(kernel: Callable[[Callable[[Any], Any]], Any]) -> tuple[core.ClosedJaxpr, Any]:
-    """The jaxpr and the shapes of `kernel(own)`. `own(tree)` makes its arguments count too."""
-    try:
-        traced = _traced(kernel, moves_out=False, opens=False)
-    except TypeError as error:
-        if not is_refusal(error):
-            raise
-        traced = _traced(kernel, moves_out=True, opens=False)
-    else:
-        if not _uncounted(traced[0]):
-            return traced
-        traced = _traced(kernel, moves_out=True, opens=_trips(traced[0]) <= _MOST_OPENED_TRIPS)
+def trace(kernel: Callable[[], Any]) -> tuple[core.ClosedJaxpr, Any]:
+    """The jaxpr of `kernel()`, and the shapes that it returns."""
+    traced = _traced(kernel, opens_calls=False)
+    # Opening calls opens loops too, whose counters would become Python's and mean something else.
+    has_loops = any(
+        eqn.primitive in (lax.scan_p, lax.while_p) for eqn in jaxprs.equations(traced[:1])
+    )
+    if not has_loops and _uncounted(traced[0]):
+        # A function may rely on its `jit` to make arrays of its arguments.
+        with contextlib.suppress(AttributeError, TypeError, ValueError, ArithmeticError):
+            traced = _traced(kernel, opens_calls=True)
     if places := _uncounted(traced[0]):
         warnings.warn(
             f"The `+` at {places[0]} adds bools out of this kernel's reach, where JAX takes it "
@@ -64,22 +61,21 @@ def is_refusal(error: BaseException) -> bool:
 def moved_out(read: Callable[[], T]) -> T:
     """For a read at fixed offsets. It is made in place as well, where it may be forbidden."""
     value = read()
-    if (target := _moving_to.get()) is None:
+    if (own := _innermost.get()) is None or isinstance(value, KernelTracer):
         return value
-    with compat.in_trace(target):
+    with compat.in_trace(own):
         return read()
 
 
-def _traced(kernel: Callable[..., Any], *, moves_out: bool, opens: bool) -> Any:
+def _traced(kernel: Callable[[], Any], *, opens_calls: bool) -> Any:
     def counting() -> Any:
-        own = _Trace()
-        token = _moving_to.set(own if moves_out else None)
+        token = _innermost.set(own := _Trace())
         try:
-            with compat.in_trace(own), jax.disable_jit(opens):
-                return jax.tree.map(own.unwrapped, kernel(own.adopted))
+            with compat.in_trace(own), jax.disable_jit(opens_calls):
+                return jax.tree.map(own.unwrapped, kernel())
         finally:
-            _moving_to.reset(token)
-            own.invalidate()
+            _innermost.reset(token)
+            own.close()
 
     return compat.make_jaxpr(counting, return_shape=True)
 
@@ -89,39 +85,49 @@ def _uncounted(jaxpr: core.ClosedJaxpr) -> list[str]:
     return list(filter(None, map(compat.where_plus_was_written, ors)))
 
 
-def _trips(jaxpr: core.ClosedJaxpr) -> float:
-    """How many times the bodies of loops would be traced, if all were opened."""
-    total = 0.0
-    for eqn in jaxpr.jaxpr.eqns:
-        inner = sum(map(_trips, jaxprs.inner_jaxprs(eqn.params)))
-        if eqn.primitive is lax.while_p:
-            return np.inf
-        total += eqn.params["length"] * (1 + inner) if eqn.primitive is lax.scan_p else inner
-    return total
-
-
 class _Trace(compat.InterposedTrace):
-    def apply(self, operation: compat.Operation, operands: Sequence[Any], *, is_call: bool) -> Any:
-        if not is_call:
-            return self._wrapped(operation(self.parent, list(map(self.unwrapped, operands))))
-        # The function may close over this trace's values, which tracing it alone brings out.
-        alone = lambda *xs: operation(compat.current_trace(), xs)
-        with compat.in_trace(self.parent):
-            jaxpr = compat.make_jaxpr(alone, *operands)
-            consts, operands = (list(map(self.unwrapped, xs)) for xs in (jaxpr.consts, operands))
-            return self._wrapped(jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *operands))
+    def __init__(self) -> None:
+        super().__init__()
+        self._values: list[KernelTracer] = []
 
-    def adopted(self, tree: Any) -> Any:
-        is_bools = lambda x: isinstance(x, jax.Array) and x.dtype == bool
-        return jax.tree.map(lambda x: _Value(self, x) if is_bools(x) else x, tree)
+    def close(self) -> None:
+        """JAX's caches keep the values that a jitted helper closed over, so those are emptied."""
+        self.invalidate()
+        for value in self._values:
+            value.inner = None
+        self._values, self.parent = [], None
+
+    def apply(self, operation: compat.Operation, operands: Sequence[Any]) -> Any:
+        return self._wrapped(operation(self.parent, list(map(self.unwrapped, operands))))
+
+    def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
+        """An array from outside the kernel, or a `vmap` inside it, brings JAX's own `+` here."""
+        may_be_sum = primitive.name in ("jit", "or") and len(operands) == 2
+        if not (may_be_sum and all(map(_is_bool, operands)) and compat.where_plus_was_written()):
+            return super().process_primitive(primitive, operands, params)
+        with compat.in_trace(self):
+            counts = [jnp.asarray(x, np.int32) for x in operands]
+            if primitive is lax.or_p:
+                return lax.add(*counts)
+            _, sums = graph.as_graph(compat.closed(params["jaxpr"]))
+            return graph.evaluate(sums, lambda leaf: counts[leaf.label], apply=_on_counts)
 
     def unwrapped(self, x: Any) -> Any:
-        return x.inner if isinstance(x, _Value) and x.owner is self else x
+        return x.inner if isinstance(x, KernelTracer) and x.owner is self else x
 
     def _wrapped(self, results: Any) -> Any:
         if isinstance(results, list | tuple):
             return list(map(self._wrapped, results))
-        return _Value(self, results) if isinstance(results, jax.core.Tracer) else results
+        if not isinstance(results, jax.core.Tracer):
+            return results
+        self._values.append(KernelTracer(self, results))
+        return self._values[-1]
+
+
+def _on_counts(step: graph.Step, counts: Sequence[Any]) -> Sequence[Any]:
+    if step.name == "convert_element_type":
+        return counts
+    return [lax.add(*counts)] if step.name == "or" else graph.bind_step(step, counts)
 
 
 def _operator(name: str, *, counts: bool) -> Callable[..., Any]:
@@ -130,13 +136,15 @@ def _operator(name: str, *, counts: bool) -> Callable[..., Any]:
     def operator(*operands: Any) -> Any:
         owner = operands[0].owner
         # None of these can put NaN in a gradient, and so each can leave the branch that it is in.
-        can_move = _moving_to.get() is owner and all(
-            isinstance(x, _Value) or not isinstance(x, jax.core.Tracer) for x in operands
+        can_move = _innermost.get() is owner and all(
+            x.owner is owner if isinstance(x, KernelTracer) else not isinstance(x, jax.core.Tracer)
+            for x in operands
         )
         is_count = (
             counts
-            and all(map(_is_bool, operands))
-            and not compat.is_jax_file(sys._getframe(1).f_code.co_filename)
+            and any(map(_is_bool, operands))
+            and all(_is_bool(x) or _is_count(x) for x in operands)
+            and not compat.is_in_jax_numpy(sys._getframe(1).f_code.co_filename)
         )
         with compat.in_trace(owner if can_move else compat.current_trace()):
             if is_count:
@@ -147,11 +155,16 @@ def _operator(name: str, *, counts: bool) -> Callable[..., Any]:
     return operator
 
 
+def _is_count(x: Any) -> bool:
+    """Strict promotion would not add a third bool to the sum of two."""
+    return isinstance(x, jax.Array) and x.dtype == np.int32 and not jax.typeof(x).weak_type
+
+
 def _is_bool(x: Any) -> bool:
     return isinstance(x, bool) or getattr(x, "dtype", None) == np.bool_
 
 
-class _Value(jax.core.Tracer):
+class KernelTracer(jax.core.Tracer):
     __slots__ = ("inner", "owner")
 
     def __init__(self, owner: _Trace, inner: Any):
@@ -163,6 +176,6 @@ class _Value(jax.core.Tracer):
 
 
 for _name in "add radd sub rsub neg pos".split():
-    setattr(_Value, f"__{_name}__", _operator(f"__{_name}__", counts=True))
+    setattr(KernelTracer, f"__{_name}__", _operator(f"__{_name}__", counts=True))
 for _name in "abs and eq ge gt invert le lt ne or xor".split():
-    setattr(_Value, f"__{_name}__", _operator(f"__{_name}__", counts=False))
+    setattr(KernelTracer, f"__{_name}__", _operator(f"__{_name}__", counts=False))

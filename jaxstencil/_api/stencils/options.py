@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._api.arguments.arrays import in_native_order, kind_of
+from jaxstencil._api.arguments.convert import as_wide_array
 from jaxstencil._api.stencils import boundary as boundaries
 from jaxstencil._api.stencils import window
 from jaxstencil._api.stencils.hoist import Halo
@@ -47,6 +48,8 @@ class Options:
         boundary = boundaries.checked(boundary)
         if not isinstance(cval, int | float | complex) and getattr(cval, "shape", None) != ():
             raise TypeError(f"cval must be a scalar, got {cval!r}.")
+        if isinstance(cval, np.ndarray):
+            cval = as_wide_array(cval, "cval")
         if not isinstance(backend, str):
             raise TypeError(f"backend must be a name such as 'auto' or 'xla', got {backend!r}.")
         strides = _ints("stride", stride)

@@ -179,7 +179,7 @@ class Stencil:
         fields, replace = find_fields(args, self._parameters, options.standard_indexing)
         # With jit disabled, NumPy arrays arrive as they are.
         fields = [dataclasses.replace(f, array=jax.numpy.asarray(f.array)) for f in fields]
-        kernel = lambda windows, own: self._fun(*own(replace(windows)), **own(kwargs))
+        kernel = lambda windows: self._fun(*replace(windows), **kwargs)
         with meshes.off_mesh():
             captured = capture(kernel, fields, options)
         geometry = lay_out(captured, options)

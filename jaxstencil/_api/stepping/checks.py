@@ -71,6 +71,8 @@ def same_type(state: Any, following: Any, name: str) -> None:
     for (path, old), new in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(following)):
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             fix = _fix(old.shape, new.shape)
+            if (old.dtype, new.dtype) == (bool, np.int32):
+                fix += " In a kernel, `+` counts bools, and `|` is their or."
             raise TypeError(
                 f"state{jax.tree_util.keystr(path)} is {old.dtype}{list(old.shape)}, but the step "
                 f"makes it {new.dtype}{list(new.shape)}. {fix}"

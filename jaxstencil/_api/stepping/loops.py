@@ -136,5 +136,6 @@ def _run(
         return run_jaxpr(jaxpr, count, carry, xs, loop)
     step = lambda carry, x: loop.outputs(core.jaxpr_as_fun(jaxpr)(*carry, *x))
     if not isinstance(count, jax.Array):
-        return lax.scan(step, list(carry), list(xs), None if xs else count, loop.reverse)
+        rows = list(xs), jnp.arange(count)  # `length` cannot be symbolic.
+        return lax.scan(lambda c, row: step(c, row[0]), list(carry), rows, reverse=loop.reverse)
     return lax.fori_loop(0, count, lambda _, carry: step(carry, [])[0], list(carry)), []

@@ -68,7 +68,7 @@ def _roll(x: Any, statistic: Total, axis: int, before: int, after: int, backend:
     )
     if is_complex:
         result = _of_complex(bind, line, statistic)
-    elif jnp.issubdtype(x.dtype, jnp.integer):
+    elif x.dtype.kind in "iu":
         result = bind(line, dtype=dtype)
     else:
         result = bind(line.astype(dtype if dtype.itemsize >= 4 else jnp.float32)).astype(dtype)

@@ -198,9 +198,12 @@ def _checked_write(
             "of them with astype."
         )
     if isinstance(values, np.ndarray):
-        if is_python_int and jnp.issubdtype(dtype, jnp.integer) and values.astype(dtype) != values:
+        is_whole = jnp.issubdtype(dtype, jnp.integer)
+        fits = not is_whole or np.array_equal(values.astype(dtype), values)
+        if is_python_int and not fits:
             raise ValueError(f"values is {values}, which x, of dtype {dtype}, cannot hold.")
-        if is_python_int or 0 <= kind_of(values.dtype) < kind_of(dtype):
+        # An integer may fit x, and yet not the 32 bits that JAX would narrow it to on the way.
+        if fits and values.dtype.kind in "iu":
             values = values.astype(dtype)
         values = as_array(values, "values")
     return _write(x, values, *traced, primitive=primitive, layout=layout, backend=backend)
@@ -211,6 +214,11 @@ def _checked_view(
 ) -> tuple[Layout, list[Any]]:
     """The layout in elements, and the offset if that is known only at run time."""
     registry.check_backend_name(primitives.as_strided_p, backend)
+    if any_symbolic(x.shape):
+        raise TypeError(
+            f"x has the symbolic shape {x.shape}, but strides need sizes. Write the view for one "
+            "entry of the open axis, and apply jax.vmap."
+        )
     if unit not in ("element", "byte"):
         raise ValueError(f"unit must be 'element' or 'byte', got {unit!r}.")
     traced = [offset] if isinstance(offset, jax.Array) else []
