@@ -118,13 +118,17 @@ class MachineCode:
 
 
 def machine_code(lowered):
+    return list(map(_assembled, ptx_texts(lowered)))
+
+
+def ptx_texts(lowered):
     """Each distinct Triton kernel in what `lowered_for_cuda` returns."""
     kernels = {}
     for text in re.findall(r'(?:backend_config|opaque) = "(x\\9C[^"]*)"', lowered.as_text()):
         unescape = lambda match: chr(int(match[1], 16)) if match[1] != "\\" else "\\"
         call = zlib.decompress(re.sub(r"\\(\\|[0-9A-F]{2})", unescape, text).encode("latin-1"))
         kernels[_ptx_in(call)] = None
-    return [_assembled(ptx) for ptx in kernels]
+    return list(kernels)
 
 
 def _ptx_in(call):

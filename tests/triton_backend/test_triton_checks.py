@@ -98,8 +98,8 @@ def test_a_missing_dependency_fails_where_it_is_required(required, outcome, monk
 
 def ptx_of(kernel, capability=90):
     lowered = no_gpu.lowered_for_cuda(stencil(kernel, backend="triton"), X, capability=capability)
-    (code,) = no_gpu.machine_code(lowered)
-    return code.ptx
+    (ptx,) = no_gpu.ptx_texts(lowered)
+    return ptx
 
 
 @pytest.mark.triton
@@ -116,7 +116,7 @@ def test_quotients_are_correctly_rounded():
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("capability", [80, 90, 120])
+@pytest.mark.parametrize("capability", [80, 90, 103, 120, 121])
 def test_cuda_13_0_can_read_the_ptx(capability):
     version = re.search(r"\.version (\d+)\.(\d+)", ptx_of(lambda a: a[1], capability))
     assert tuple(map(int, version.groups())) <= (9, 0)

@@ -24,8 +24,7 @@ from jaxstencil.lowering.triton.function import LANGUAGE_LOCK, Launch
 
 _IS_BEFORE_0_4 = "out_type" not in inspect.signature(jax_triton.triton_call).parameters
 # Newer Tritons default to a PTX that CUDA 13.0 cannot read.
-_OLD_PTX = 87
-_CARDS_IN_OLD_PTX = (75, 80, 86, 87, 89, 90, 100, 120)
+_PTX_VERSIONS = {**dict.fromkeys((75, 80, 86, 87, 89, 90, 100, 120), 87), 103: 88, 110: 90, 121: 88}
 
 # jax-triton compiles while it lowers, so the lock has to be taken in a lowering rule.
 _launch_p = core.Primitive("jaxstencil_triton_launch")
@@ -56,8 +55,8 @@ def _lower(ctx: Any, *operands: Any, launch: Launch) -> Any:
         "enable_fp_fusion": launch.fuses_products,
         "enable_reflect_ftz": False,
     }
-    if capability in _CARDS_IN_OLD_PTX:
-        options["ptx_version"] = _OLD_PTX
+    if capability in _PTX_VERSIONS:
+        options["ptx_version"] = _PTX_VERSIONS[capability]
     common = {
         "name": launch.name,
         "grid": (launch.programs,),
