@@ -61,10 +61,8 @@ def is_refusal(error: BaseException) -> bool:
 def moved_out(read: Callable[[], T]) -> T:
     """For a read at fixed offsets. It is made in place as well, where it may be forbidden."""
     value = read()
-    if (own := _innermost.get()) is None or isinstance(value, KernelTracer):
-        return value
-    with compat.in_trace(own):
-        return read()
+    own = _innermost.get()
+    return value if own is None or isinstance(value, KernelTracer) else own.at_top(read)
 
 
 def _traced(kernel: Callable[[], Any], *, opens_calls: bool) -> Any:
@@ -88,14 +86,23 @@ def _uncounted(jaxpr: core.ClosedJaxpr) -> list[str]:
 class _Trace(compat.InterposedTrace):
     def __init__(self) -> None:
         super().__init__()
-        self._values: list[KernelTracer] = []
+        self._moved: list[KernelTracer] = []
+
+    def at_top(self, compute: Callable[[], T]) -> T:
+        """Compute a value outside any call, branch or loop that is being traced."""
+        is_nested = compat.current_trace() is not self
+        with compat.in_trace(self):
+            value = compute()
+        if is_nested and isinstance(value, KernelTracer):
+            self._moved.append(value)
+        return value
 
     def close(self) -> None:
-        """JAX's caches keep the values that a jitted helper closed over, so those are emptied."""
+        """JAX's caches keep what was moved out of a jitted helper, which would count as a leak."""
         self.invalidate()
-        for value in self._values:
+        for value in self._moved:
             value.inner = None
-        self._values, self.parent = [], None
+        self._moved, self.parent = [], None
 
     def apply(self, operation: compat.Operation, operands: Sequence[Any]) -> Any:
         return self._wrapped(operation(self.parent, list(map(self.unwrapped, operands))))
@@ -118,10 +125,7 @@ class _Trace(compat.InterposedTrace):
     def _wrapped(self, results: Any) -> Any:
         if isinstance(results, list | tuple):
             return list(map(self._wrapped, results))
-        if not isinstance(results, jax.core.Tracer):
-            return results
-        self._values.append(KernelTracer(self, results))
-        return self._values[-1]
+        return KernelTracer(self, results) if isinstance(results, jax.core.Tracer) else results
 
 
 def _on_counts(step: graph.Step, counts: Sequence[Any]) -> Sequence[Any]:
@@ -146,11 +150,14 @@ def _operator(name: str, *, counts: bool) -> Callable[..., Any]:
             and all(_is_bool(x) or _is_count(x) for x in operands)
             and not compat.is_in_jax_numpy(sys._getframe(1).f_code.co_filename)
         )
-        with compat.in_trace(owner if can_move else compat.current_trace()):
-            if is_count:
-                operands = tuple(jnp.asarray(x, np.int32) for x in operands)
-                return getattr(operands[0], name)(*operands[1:])
-            return plain(*operands)
+
+        def compute() -> Any:
+            if not is_count:
+                return plain(*operands)
+            first, *others = (jnp.asarray(x, np.int32) for x in operands)
+            return getattr(first, name)(*others)
+
+        return owner.at_top(compute) if can_move else compute()
 
     return operator
 
