@@ -1,5 +1,7 @@
 """Flags that JAX means to turn on by default change no result."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,10 @@ from tests.reference import noise
 
 def cubed(x):
     return lax.fori_loop(0, 2, lambda _, y: y * x, x)
+
+
+def drawn(x, key):
+    return js.ring_extend(js.Ring.empty(12, 0.0), x).sample(key, 5, replace=False).items
 
 
 def programs(backend):
@@ -28,6 +34,8 @@ def programs(backend):
         "masked_while": jax.vmap(shrink),
         "vmap": js.vmap(lambda x: lax.cond(x > 1, cubed, shrink, x)),
         "moving_window": lambda x: js.moving_window(x, 3, lambda w: cubed(w).sum()),
+        "tiles": lambda x: js.moving_window(jnp.tile(x, 40), 300, jnp.median),
+        "ring": lambda x: jax.vmap(partial(drawn, x))(jax.random.split(jax.random.key(0))),
     }
 
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxstencil._base import compat
+
 
 def below(key: Any, n: int, bound: Any) -> Any:
     """`n` independent int32 from 0 up to `bound`, or zeros where it is not positive.
@@ -44,7 +46,8 @@ def distinct_below(key: Any, n: int, bound: Any) -> Any:
     moves_on = jnp.where(picks > steps, picks, n)
     mover = jnp.full_like(picks, -1).at[moves_on].max(steps, mode="drop")
     moved = jnp.where(mover < 0, steps, mover)
-    moved = lax.fori_loop(0, n.bit_length(), lambda _, chain: chain[chain], moved)
+    with compat.plain_control_flow():
+        moved = lax.fori_loop(0, n.bit_length(), lambda _, chain: chain[chain], moved)
     picks, order = lax.sort((picks, steps + jnp.zeros_like(picks)), num_keys=1, is_stable=True)
     is_repeat = (picks == jnp.roll(picks, 1)) & (steps > 0)
     values = jnp.where(is_repeat, moved[jnp.roll(order, 1)], picks)

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxstencil._base import compat
 from jaxstencil._ir.kernel import Span
 from jaxstencil._ir.layout import Layout
 from jaxstencil.lowering.offsets import index_dtype
@@ -82,7 +83,8 @@ def _looped(
     trips, rest = divmod(shape[axis], extent)
     dtype = index_dtype(max(n for source in sources for n in (shape[axis], *source.array.shape)))
     body = jax.checkpoint(functools.partial(tile, extent), prevent_cse=False)
-    stacked = lax.map(body, lax.iota(dtype, trips) * extent)
+    with compat.plain_control_flow():
+        stacked = lax.map(body, lax.iota(dtype, trips) * extent)
     results = [lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2) for x in stacked]
     if rest:
         ends = jax.checkpoint(functools.partial(tile, rest, trips * extent))()
