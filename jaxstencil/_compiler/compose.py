@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstencil._ir import graph, movement
+from jaxstencil._ir.extension import period_of
 from jaxstencil._ir.kernel import (
     Kernel,
     Read,
@@ -165,5 +166,5 @@ def _source(index: int, size: int, rule: str) -> int:
     """`extension.source_index`, for an index that is known."""
     if rule == "edge" or size == 1:
         return min(max(index, 0), size - 1)
-    period = 2 * size - 2 * (rule == "reflect")
+    period = period_of(rule, size)
     return min(index % period, period - (rule == "symmetric") - index % period)

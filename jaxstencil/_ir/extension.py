@@ -20,12 +20,17 @@ def source_index(index: Any, size: int, rules: tuple[str, str]) -> Any:
     return low if rules[0] == rules[1] else jnp.where(index < 0, low, high)
 
 
+def period_of(rule: str, size: int) -> int:
+    """After how many cells what a rule reads past one end repeats."""
+    return max(1, {"wrap": size, "reflect": 2 * size - 2, "symmetric": 2 * size}.get(rule, 1))
+
+
 def _mapped(index: Any, size: int, rule: str) -> Any:
     if rule in ("zero", "edge") or size == 1:
         return jnp.clip(index, 0, size - 1)
     if rule == "wrap":
         return index % size
-    period = 2 * size - 2 if rule == "reflect" else 2 * size
+    period = period_of(rule, size)
     phase = index % period
     return jnp.minimum(phase, period - int(rule == "symmetric") - phase)
 

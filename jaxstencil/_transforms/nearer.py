@@ -13,6 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._ir.extension import period_of
 from jaxstencil._ir.kernel import ZERO_FILL, Kernel, Read, Reader, Span, Tap, box_shape, trace_body
 
 # A box that grows by no more than this at each side costs less than taking windows apart would.
@@ -55,11 +56,7 @@ def _nearest(span: Span, offset: int, cells: Any, size: Any, rules: tuple[str, s
     if isinstance(size, int):
         above, below = offset - size, -1 - offset - span.stride * (cells - 1)
         if above > 0:
-            offset -= above - above % _period(rules[1], size)
+            offset -= above - above % period_of(rules[1], size)
         elif below > 0:
-            offset += below - below % _period(rules[0], size)
+            offset += below - below % period_of(rules[0], size)
     return Span(span.axis, offset, stride=span.stride)
-
-
-def _period(rule: str, size: int) -> int:
-    return max(1, {"wrap": size, "reflect": 2 * size - 2, "symmetric": 2 * size}.get(rule, 1))

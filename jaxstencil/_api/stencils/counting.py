@@ -37,15 +37,15 @@ _innermost: contextvars.ContextVar[_Trace | None] = contextvars.ContextVar("kern
 def trace(kernel: Callable[[], Any]) -> tuple[core.ClosedJaxpr, Any]:
     """The jaxpr of `kernel()`, and the shapes that it returns."""
     traced = _traced(kernel, opens_calls=False)
+    places = _uncounted(traced[0])
     # Opening calls opens loops too, whose counters would become Python's and mean something else.
-    has_loops = any(
-        eqn.primitive in (lax.scan_p, lax.while_p) for eqn in jaxprs.equations(traced[:1])
-    )
-    if not has_loops and _uncounted(traced[0]):
+    is_loop = lambda eqn: eqn.primitive in (lax.scan_p, lax.while_p)
+    if places and not any(map(is_loop, jaxprs.equations(traced[:1]))):
         # A function may rely on its `jit` to make arrays of its arguments.
         with contextlib.suppress(AttributeError, TypeError, ValueError, ArithmeticError):
             traced = _traced(kernel, opens_calls=True)
-    if places := _uncounted(traced[0]):
+            places = _uncounted(traced[0])
+    if places:
         warnings.warn(
             f"The `+` at {places[0]} adds bools out of this kernel's reach, where JAX takes it "
             f"for `or`. {FIX}, or write `|`.",

@@ -39,7 +39,7 @@ def _copy(view: np.ndarray, target: np.ndarray) -> None:
     try:
         check_narrowing(view, "buffer")
     except ValueError as error:
-        # A traceback that held the view would keep the buffer from being closed.
+        # The buffer may be closed next, so no traceback may hold a view of its memory.
         del view
         raise error.with_traceback(None) from None
     target[...] = view

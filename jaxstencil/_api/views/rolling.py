@@ -62,10 +62,8 @@ def _roll(x: Any, statistic: Total, axis: int, before: int, after: int, backend:
     if x.size == 0:
         return x.real if is_complex and isinstance(statistic, Spread) else x.astype(dtype)
     window = {"axis": axis, "before": before, "after": after, "backend": backend}
-    bind, line = (
-        functools.partial(rolling_p.bind, statistic=statistic, **window),
-        whole_along(x, [axis]),
-    )
+    bind = functools.partial(rolling_p.bind, statistic=statistic, **window)
+    line = whole_along(x, [axis])
     if is_complex:
         result = _of_complex(bind, line, statistic)
     elif x.dtype.kind in "iu":

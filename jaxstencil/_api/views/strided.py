@@ -198,13 +198,13 @@ def _checked_write(
             "of them with astype."
         )
     if isinstance(values, np.ndarray):
-        is_whole = jnp.issubdtype(dtype, jnp.integer)
-        fits = not is_whole or np.array_equal(values.astype(dtype), values)
-        if is_python_int and not fits:
-            raise ValueError(f"values is {values}, which x, of dtype {dtype}, cannot hold.")
         # An integer may fit x, and yet not the 32 bits that JAX would narrow it to on the way.
-        if fits and values.dtype.kind in "iu":
-            values = values.astype(dtype)
+        if values.dtype.kind in "iu":
+            cast = values.astype(dtype)
+            if not jnp.issubdtype(dtype, jnp.integer) or np.array_equal(cast, values):
+                values = cast
+            elif is_python_int:
+                raise ValueError(f"values is {values}, which x, of dtype {dtype}, cannot hold.")
         values = as_array(values, "values")
     return _write(x, values, *traced, primitive=primitive, layout=layout, backend=backend)
 
