@@ -2,6 +2,7 @@
 
 from jaxstencil import extend, lowering, primitives, rolling, signal
 from jaxstencil._api.masks import cond, masked, masked_while, piecewise, switch, vmap
+from jaxstencil._api.programs import explain, fuse
 from jaxstencil._api.recurrences import scan_along_axis
 from jaxstencil._api.rings import Ring, RingBuffer, Sample, ring_extend, ring_insert
 from jaxstencil._api.stencils.boundary import Dirichlet, Neumann
@@ -11,7 +12,6 @@ from jaxstencil._api.stepping import explain_steps, iterate, scan
 from jaxstencil._api.views import (
     as_strided,
     from_buffer,
-    fuse,
     moving_window,
     sliding_window_view,
     strided_add,
@@ -26,6 +26,7 @@ __all__ = [
     "Sample",
     "as_strided",
     "cond",
+    "explain",
     "explain_steps",
     "extend",
     "from_buffer",

@@ -37,6 +37,7 @@ _JAX_PRIMITIVES = {
     if name.endswith("_p") and isinstance(value, core.Primitive)
 }
 _NUMPY_FOLDERS = tuple(os.path.join(jax.__path__[0], "_src", x, "") for x in ("numpy", "scipy"))
+_OWN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _PLUS = ("_operator_add", "_operator_radd")
 _CALL_PARAMS = {
     "jit": "jaxpr",
@@ -71,7 +72,8 @@ def _is_private(primitive: core.Primitive) -> bool:
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Apply an equation's primitive to new arguments."""
-    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    with source_info_util.user_context(eqn.source_info.traceback):
+        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
@@ -198,6 +200,15 @@ def where_plus_was_written(eqn: core.JaxprEqn | None = None) -> str | None:
         return None
     caller = next(x for x in frames[at + 1 :] if not x.function_name.endswith(("__", ".op")))
     return None if is_in_jax_numpy(caller.file_name) else f"{caller.file_name}:{caller.line_num}"
+
+
+def located(text: str, eqn: core.JaxprEqn | None = None) -> str:
+    """`text`, with the user's line that made an equation, or the one that is being lowered."""
+    traceback = (eqn.source_info if eqn else source_info_util.current()).traceback
+    for frame in source_info_util.user_frames(traceback):
+        if not frame.file_name.startswith(_OWN_FOLDER):
+            return f"{text} ({frame.file_name}:{frame.start_line})"
+    return text
 
 
 def is_top_level() -> bool:

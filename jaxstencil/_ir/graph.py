@@ -46,6 +46,11 @@ class Value:
     label: Any = None
     constant: Any = None
 
+    @property
+    def is_concrete(self) -> bool:
+        """Whether it is a constant that can be looked at."""
+        return self.constant is not None and not isinstance(self.constant, jax.core.Tracer)
+
 
 # An input that is found to be needed part way through a trace.
 _input_p = core.Primitive("jaxstencil_input")
@@ -121,6 +126,11 @@ def ancestors(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Val
             if value.step is not None and value not in stop:
                 pending.extend((argument, False) for argument in reversed(value.step.inputs))
     return ordered
+
+
+def steps_behind(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Step]:
+    values = ancestors(outputs, stop)
+    return list(dict.fromkeys(x.step for x in values if x.step and x not in stop))
 
 
 def inputs_of(outputs: Iterable[Value]) -> list[Value]:

@@ -15,7 +15,8 @@ class Loop:
 
     The number of steps, `count`, is an operand, and is at most `length`. Step `i` takes row `i` of
     the `xs` and gives row `i` of the `ys`, whose rows from `count` on are zero. Only a loop with no
-    `xs` and no `ys` may have no `length`. `progress` labels a progress bar.
+    `xs` and no `ys` may have no `length`. `progress` labels a progress bar. `backend` is the
+    one that the user named, which the loops of its derivatives take too.
     """
 
     consts: int = 0
@@ -24,6 +25,7 @@ class Loop:
     reverse: bool = False
     checkpoints: int | None = None
     progress: str | None = None
+    backend: str = "auto"
 
     def inputs(self, values: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         carry, xs = self.outputs(values[self.consts :])

@@ -68,6 +68,10 @@ ELEMENTWISE = names(
     or pow real rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign
     sin sinh sqrt square stop_gradient sub tan tanh xor"""
 )
+# On one device, and once derivatives are taken, these give their operands.
+UNCHANGED = names(
+    "copy name optimization_barrier pvary reshard sharding_constraint stage stop_gradient"
+)
 
 
 def is_move(name: str) -> bool:

@@ -1,22 +1,28 @@
-"""What a step does to its grid, with nothing about the order in which cells are visited."""
+"""Work on one grid, with nothing about the order in which its cells are visited.
+
+The grid is a torus: a read past one end comes in at the other. That is its only boundary rule.
+Every other, and every wall, is a choice by position inside an expression.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._ir.kernel import Point, Within
-from jaxstencil._ir.program import Node, Program, labels
+from jaxstencil._ir.index import Box, Indices, axis_name
+from jaxstencil._ir.program import Node, Program, in_order, labels
 
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """Array number `index` of the pipeline. If `timed`, its leading axis has a row per step."""
+    """Array number `index` of the pipeline. If `timed`, it has a row of `shape` for each step."""
 
     index: int
+    shape: tuple[int, ...]
     timed: bool
 
 
@@ -39,18 +45,18 @@ class Source:
 
 @dataclasses.dataclass(eq=False)
 class Field:
-    """An array on the grid. It is computed as `node`, or read from `operand`, or else carried.
+    """A number at each cell of `box`. What it holds elsewhere may be read, but is never used.
 
-    An operand has only the grid's `axes`, and is the same along the others. A carried field is what
-    its `home` was `delay` steps ago. `rules[axis, side]` is what a home's readers see past its end.
+    It is computed as `node`, or is `operand[indices]`, or else is carried: it is then what its
+    `home` was `delay` steps ago.
     """
 
     dtype: np.dtype
+    box: Box
     node: Node | None = None
     operand: Operand | None = None
-    axes: tuple[int, ...] = ()
+    indices: Indices = ()
     sources: list[Source] = dataclasses.field(default_factory=list)
-    rules: dict[tuple[int, int], str] = dataclasses.field(default_factory=dict)
     earlier: Field | None = None
 
     @property
@@ -66,8 +72,7 @@ class Field:
         return self.operand is not None and not self.operand.timed
 
 
-@dataclasses.dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     """The label of an input: a field, at offsets from the cell being computed."""
 
     field: Field
@@ -76,55 +81,120 @@ class Cell:
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
-    """The label of an input that is the same at every cell. The other labels are `Point`s."""
+    """The label of an input that is the same at every cell."""
 
     operand: Operand
     element: int
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
-    """What is taken from a field at each step: its "points", its "total" or all of it, "whole".
+class Coordinate:
+    """The label of an input: the cell's place on an axis, as int32."""
 
-    A total keeps the first `kept` axes.
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Below:
+    """The label of an input: whether that place is less than `bound`."""
+
+    axis: int
+    bound: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Planes:
+    """An array as a field for each of its channels: `array[indices]` is `fields[indices]`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    box: Box
+    fields: dict[Indices, Field]
+
+    def dimension(self, axis: int) -> int:
+        """The array's axis that follows this one of the grid."""
+        return [index.axis for index in next(iter(self.fields))].index(axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What is taken from an array at each step.
+
+    That is all of it, or `points` of each of its planes, or its reduction by `op` over `axes`.
     """
 
-    kind: str
-    field: Field
-    points: Points | None = None
-    kept: int = 0
+    array: Planes
+    points: tuple[Points, ...] = ()
+    op: str | None = None
+    axes: tuple[int, ...] = ()
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.points or self.op)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """The fields of one stage read only those of earlier stages, and those of earlier steps."""
+    """The fields of one stage read only those of earlier stages, and those of earlier steps.
+
+    No read that is used goes past an end of the grid, except along the axes in `wraps`.
+    """
 
     shape: tuple[int, ...]
     program: Program
-    carried: list[Field]
+    state: list[Planes]
     loaded: list[Field]
     stages: list[list[Field]]
     readings: list[Reading]
+    wraps: frozenset[int]
 
-    @property
+    @functools.cached_property
+    def carried(self) -> list[Field]:
+        return [field for array in self.state for field in array.fields.values()]
+
+    @functools.cached_property
     def homes(self) -> list[Field]:
         return [*self.loaded, *(field for stage in self.stages for field in stage)]
 
-    def wrapped_axes(self) -> set[int]:
-        """Tiles go on past the ends of these, so nothing else may happen there."""
-        rules = {(axis, rule) for home in self.homes for (axis, _), rule in home.rules.items()}
-        wrapped = {axis for axis, rule in rules if rule == "wrap"}
-        for label in labels(node for stage in self.stages for node in nodes_of(stage)):
-            if isinstance(label, Point) and isinstance(label.read, Within):
-                rules.add((label.read.spans[0].axis, "test"))
-        if any(axis in wrapped and rule != "wrap" for axis, rule in rules):
-            raise Unsupported("one axis wraps for some reads and not for others")
-        return wrapped
+    @functools.cached_property
+    def cells(self) -> list[list[Cell]]:
+        """What each stage reads."""
+        return [cells_read(nodes_of(stage)) for stage in self.stages]
+
+    def __str__(self) -> str:
+        names = {field: f"f{k}" for k, field in enumerate([*self.carried, *self.homes])}
+        lines = [f"grid {self.shape}, wrapping on {sorted(self.wraps)}"]
+        lines += [f"{names[f]} = {names[f.home]}, {f.delay} step ago" for f in self.carried]
+        for field in self.loaded:
+            where = ", ".join(map(str, field.indices))
+            lines.append(f"{names[field]} = operand{getattr(field.operand, 'index', '')}[{where}]")
+        for number, stage in enumerate(self.stages):
+            lines += [f"stage {number}:", *(f"  {line}" for line in _listing(stage, names))]
+        return "\n".join(lines)
 
 
 def nodes_of(stage: list[Field]) -> list[Node]:
     return [field.node for field in stage if field.node is not None]
 
 
-def cells_read(nodes: Any) -> list[Cell]:
+def cells_read(nodes: Iterable[Node]) -> list[Cell]:
     return [label for label in labels(nodes) if isinstance(label, Cell)]
+
+
+def _listing(stage: list[Field], fields: dict[Field, str]) -> list[str]:
+    names: dict[Node, str] = {}
+    lines: list[str] = []
+    for node in in_order(nodes_of(stage)):
+        label = node.params.get("label")
+        if node.args:
+            names[node] = f"t{len(lines)}"
+            lines.append(f"{names[node]} = {node.op}({', '.join(names[x] for x in node.args)})")
+        elif isinstance(label, Cell):
+            names[node] = f"{fields[label.field]}{list(label.offsets)}"
+        elif isinstance(label, Below):
+            names[node] = f"{axis_name(label.axis)} < {label.bound}"
+        elif isinstance(label, Parameter):
+            names[node] = f"operand{label.operand.index}[{label.element}]"
+        else:
+            names[node] = str(node.constant) if label is None else axis_name(label.axis)
+    return lines + [f"{fields[f]} = {names[node]}" for f, node in zip(stage, nodes_of(stage))]

@@ -29,7 +29,8 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 ACTIVE = "active"
 
 # Scalarizing makes nodes that turn out to be dead, so this is above any back end's own limit.
-_MOST_NODES = 200_000
+MOST_NODES = 200_000
+_NO_LOOPS: frozenset[object] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -56,7 +57,8 @@ class Program:
 
     dtypes = frozenset(map(np.dtype, movement.names("? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8")))
 
-    def __init__(self) -> None:
+    def __init__(self, most_nodes: int = MOST_NODES) -> None:
+        self._most = most_nodes
         self._nodes: dict[Any, Node] = {}
 
     def constant(self, value: Any, dtype: Any) -> Node:
@@ -108,9 +110,9 @@ class Program:
     ) -> Node:
         key = op, args, dtype, key
         if (node := self._nodes.get(key)) is None:
-            if len(self._nodes) >= _MOST_NODES:
-                raise Unsupported(f"it unrolls to more than {_MOST_NODES} scalar operations")
-            loops: frozenset[object] = frozenset().union(*(arg.loops for arg in args))
+            if len(self._nodes) >= self._most:
+                raise Unsupported(f"it unrolls to more than {self._most} scalar operations")
+            loops = _NO_LOOPS.union(*(arg.loops for arg in args if arg.loops))
             if op == "loop":
                 loops -= {params["loop"]}
             node = self._nodes[key] = Node(op, args, dtype, params, loops)

@@ -44,6 +44,9 @@ _lowerings: dict[core.Primitive, dict[str, _Lowering]] = {}
 _spreaders: dict[core.Primitive, Rule] = {}
 _warned_of: set[str] = set()
 _notes: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("notes", default=None)
+_reports: contextvars.ContextVar[list[Report] | None] = contextvars.ContextVar(
+    "reports", default=None
+)
 _has_fallback = contextvars.ContextVar("has_fallback", default=False)
 
 
@@ -88,6 +91,10 @@ def check_backend_name(primitive: core.Primitive, backend: str) -> None:
         raise ValueError(_unknown_backend(primitive, backend, ("auto",)))
 
 
+def is_ours(primitive: core.Primitive) -> bool:
+    return primitive in _lowerings
+
+
 def backends_of(primitive: core.Primitive) -> tuple[str, ...]:
     return tuple(_table(primitive))
 
@@ -126,6 +133,12 @@ class Occasion:
     result_types: Sequence[Any]
 
 
+def without_varying_axes(occasion: Occasion, *arrays: Any, **_: Any) -> Any:
+    """For a primitive that holds a jaxpr, whose types may say that values vary between devices."""
+    with compat.ignoring_varying_axes():
+        return occasion.run_whole(*arrays)
+
+
 def spread_with(primitive: core.Primitive, rule: Rule) -> None:
     """Let `rule(occasion, *arrays, backend, **params)` divide the work between devices."""
     _spreaders[primitive] = rule
@@ -136,6 +149,22 @@ class Choice:
     backend: str
     results: Any
     passed_over: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """How one equation was lowered, for `explain`. `title` has the user's line."""
+
+    title: str
+    backend: str
+    notes: list[str]
+    passed_over: dict[str, str]
+
+
+def first_choice(platform: str) -> str:
+    """What "auto" tries first."""
+    is_off = os.environ.get("JAXSTENCIL_NATIVE") == "0"
+    return "xla" if is_off else next(iter(_PREFERRED.get(platform, ())), "xla")
 
 
 def run(
@@ -160,7 +189,8 @@ def run(
             if lowering.platforms is not None and platform not in lowering.platforms:
                 where, hint = " and ".join(lowering.platforms), _OFF_PLATFORM_HINTS.get(name, "")
                 raise Unsupported(f"it runs on {where}, not {platform}{hint}")
-            return Choice(name, lowering.rule(*arrays, **params), passed_over)
+            with notes_if_it_succeeds():
+                return Choice(name, lowering.rule(*arrays, **params), passed_over)
         except Unsupported as declined:
             if name == candidates[-1]:
                 fix = "" if name == "xla" else " Use backend='auto' or backend='xla'."
@@ -170,7 +200,6 @@ def run(
             if isinstance(declined, Unavailable):
                 _warn_once(name, declined)
             passed_over[name] = str(declined)
-            (_notes.get() or []).clear()
         finally:
             _has_fallback.reset(token)
     raise AssertionError("the last candidate either returns or raises")
@@ -187,9 +216,14 @@ def _warn_once(backend: str, reason: Unavailable) -> None:
         )
 
 
+def has_fallback() -> bool:
+    """Whether "auto" chose the rule that is running."""
+    return _has_fallback.get()
+
+
 def prefer_another(reason: str) -> None:
     """Decline if "auto" chose this rule. A back end that was asked for by name goes on."""
-    if _has_fallback.get():
+    if has_fallback():
         raise Unsupported(reason)
 
 
@@ -201,6 +235,24 @@ def collect_notes() -> Iterator[list[str]]:
         yield notes
     finally:
         _notes.reset(token)
+
+
+@contextlib.contextmanager
+def notes_if_it_succeeds() -> Iterator[None]:
+    with collect_notes() as notes:
+        yield
+    for each in notes:
+        note(each)
+
+
+@contextlib.contextmanager
+def collect_reports() -> Iterator[list[Report]]:
+    reports: list[Report] = []
+    token = _reports.set(reports)
+    try:
+        yield reports
+    finally:
+        _reports.reset(token)
 
 
 def note(schedule: object) -> None:
@@ -232,8 +284,20 @@ def _lower(
             "process. Use backend='auto' or backend='xla'."
         )
 
+    passed_over, title = {}, ""
+    if _reports.get() is not None:
+        largest = max([*ctx.avals_out, *ctx.avals_in], key=lambda aval: aval.size)
+        title = compat.located(f"{primitive.name} on {_signature([largest])[0]}")
+        if name != backend_name(backend):
+            passed_over["llvm"] = "XLA splits this between devices, and cannot split native code"
+
     def checked(*arrays: Any) -> list[Any]:
-        choice = run(primitive, name, platform, arrays, params)
+        with collect_notes() as notes:
+            choice = run(primitive, name, platform, arrays, params)
+        for each in notes:
+            note(each)
+        if (reports := _reports.get()) is not None:
+            reports.append(Report(title, choice.backend, notes, passed_over | choice.passed_over))
         results = jax.tree.leaves(choice.results)
         got, expected = _signature(map(jax.typeof, results)), _signature(ctx.avals_out)
         if got != expected:

@@ -14,7 +14,8 @@ import numpy as np
 from jaxstencil._base import meshes
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.pipeline import points
-from jaxstencil._compiler.pipeline.roles import Feed, Role, Roles
+from jaxstencil._compiler.pipeline.fields import Feed
+from jaxstencil._compiler.pipeline.roles import Role, Roles
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Value
 from jaxstencil._ir.loop import Loop
@@ -58,7 +59,7 @@ class _Parts:
         self.late_ys = [y for y in roles.ys if y not in read]
         self.late = [*(roles.following[i] for i in self.carries[Role.AFTER]), *self.late_ys]
         behind_late = graph.ancestors(self.late, stop=set(read))
-        steps = [x.step for x in behind_late if x.step and roles[x] == Role.AFTER]
+        steps = [x.step for x in behind_late if x.step and roles[x] >= Role.GRID and x not in read]
         needed = [x for feed in feeds for x in feed.values] + self.late
         needed += [x for step in steps for x in step.inputs]
         self.tabled = [
@@ -102,7 +103,7 @@ class _Parts:
                     outputs, known.__getitem__, known=known, apply=graph.bind_on_own_mesh
                 )
                 results = [
-                    _typed(meshes.on_current_mesh(x), value) for x, value in zip(results, outputs)
+                    typed(meshes.on_current_mesh(x), value) for x, value in zip(results, outputs)
                 ]
                 return results[: len(own)], results[len(own) :]
 
@@ -115,7 +116,7 @@ class _Parts:
 
         advance(Role.BEFORE, self.tabled)
         known = {**self.fixed, **tables}
-        operands = [feed.make(*(_typed(known[x], x) for x in feed.values)) for feed in self.feeds]
+        operands = [feed.make(*(typed(known[x], x) for x in feed.values)) for feed in self.feeds]
         fields, readings = run_grid(
             count, [carry[i] for i in self.carries[Role.GRID]], operands, loop
         )
@@ -127,11 +128,16 @@ class _Parts:
         advance(Role.AFTER, list(dict.fromkeys(self.late_ys)))
         return carry, [tables[y] for y in roles.ys]
 
+    def is_whole(self, value: Value) -> bool:
+        """Whether a gather was compiled, in which case all of its points are inside."""
+        assert value.step is not None
+        return not any(feed.values == value.step.inputs[1:] for feed in self.feeds)
+
     def _filled(self, value: Value, rows: Any, count: Any) -> Any:
         """Points that are outside the grid have been read as zero."""
-        if (step := value.step) is None or step.name != "gather":
+        if (step := value.step) is None or step.name != "gather" or self.is_whole(value):
             return rows
-        cells = points.flat(step, self.roles.shape, *(self.fixed[x] for x in step.inputs[1:]))
+        cells = points.flat(step, *(self.fixed[x] for x in step.inputs[1:]))
         cells = meshes.on_current_mesh(cells)
         is_run = np.arange(len(rows), dtype=np.int32) < count
         is_missing = is_run.reshape(-1, *[1] * value.aval.ndim) & (cells < 0).reshape(
@@ -141,5 +147,5 @@ class _Parts:
         return jnp.where(is_missing, jnp.asarray(0 if fill is None else fill, rows.dtype), rows)
 
 
-def _typed(array: Any, value: Value) -> Any:
+def typed(array: Any, value: Value) -> Any:
     return array if isinstance(array, jax.Array) else jnp.asarray(array, value.aval.dtype)

@@ -8,8 +8,8 @@ import importlib.util
 import jax
 import numpy as np
 
-from tests.fuzz import loops, rings, stencils, stepping, views
-from tests.fuzz.program import Dice, Program, is_float
+from tests.fuzz import loops, plain, rings, stencils, stepping, views
+from tests.fuzz.program import UNFUSED, Dice, Program, is_float
 from tests.fuzz.transformations import TRANSFORMATIONS, difference_step
 from tests.stepping.programs import random_schedule
 
@@ -18,11 +18,14 @@ PASSES = ("agrees", "undecided")
 FLOATS = ("float32", "float64")
 INTEGERS = ("int32", "uint32", "int64")
 NARROW = ("uint8", "int16")
+RARE = ("bool", "int8", "uint16", "uint64")
 # Each generator, its share of the programs, and the dtypes that it takes.
 FAMILIES = {
     "stencil": (stencils.stencil, 28, FLOATS * 6 + INTEGERS + NARROW),
     "chain": (stencils.chain, 3, FLOATS),
     "steps": (stepping.steps, 2, FLOATS),
+    "plain": (plain.function, 30, FLOATS * 6 + INTEGERS + NARROW + RARE),
+    "plain loop": (plain.loop, 15, FLOATS * 6 + INTEGERS + NARROW + RARE),
     "strided": (views.strided, 32, FLOATS * 5 + INTEGERS + NARROW + ("bool",)),
     "rolling": (views.rolling, 2, FLOATS),
     "windows": (views.windows, 6, FLOATS),
@@ -52,10 +55,12 @@ class Trial:
     is_eager: bool
 
     @classmethod
-    def of(cls, seed, family=None):
-        dice = Dice(seed)
-        shares = np.array([share for _, share, _ in FAMILIES.values()])
-        family = family or str(dice.choice(list(FAMILIES), p=shares / shares.sum()))
+    def of(cls, seed, *families):
+        dice, families = Dice(seed), families or list(FAMILIES)
+        shares = np.array([FAMILIES[name][1] for name in families])
+        family = (
+            str(dice.choice(families, p=shares / shares.sum())) if families[1:] else families[0]
+        )
         generate, _, dtypes = FAMILIES[family]
         dtype = dice.pick(*(name for name in dtypes if _has_x64(seed) or "64" not in name))
         program, stack = generate(dice, np.dtype(dtype)), []
@@ -64,7 +69,8 @@ class Trial:
             stack.append(dice.pick(*(x for x in _LAYERS if is_smooth or x not in ("jvp", "grad"))))
             program = TRANSFORMATIONS[stack[-1]](dice, program)
         is_small = sum(draw(dice).size for draw in program.inputs) < _TRITON_ELEMENTS
-        backends = program.backends[: 2 + (dice.chance(_TRITON_SHARE) and is_small and _HAS_TRITON)]
+        has_triton = dice.chance(_TRITON_SHARE) and is_small and _HAS_TRITON
+        backends = [name for name in program.backends if has_triton or "triton" not in name]
         is_eager = program.runs_eagerly and dice.chance(0.01)
         return cls(seed, family, dtype, stack, program, list(backends), is_eager)
 
@@ -98,6 +104,11 @@ class Trial:
         return True
 
     def _expected(self, xs, scale):
+        if self.family.startswith("plain"):
+            # A result that moves much with the last bits of the inputs lies on a kink.
+            nudge = lambda x: x * (1 + 8 * np.finfo(x.dtype).eps * Dice(0).uniform(-1, 1, x.shape))
+            xs = [nudge(x).astype(x.dtype) if is_float(x) and scale != 1 else x for x in xs]
+            return jax.device_get(jax.jit(functools.partial(self.program.ours, UNFUSED))(*xs))
         difference_step.set(scale * (1e-6 if self.program.derivatives < 2 else 5e-5))
         with np.errstate(over="ignore"):
             ys = self.program.expected(*(x.astype(float) if is_float(x) else x for x in xs))
@@ -106,11 +117,13 @@ class Trial:
     def _difference(self, found, expected, scale=1):
         if (shapes := [y.shape for y in found]) != (wanted := [y.shape for y in expected]):
             return f"shapes are {shapes}, not {wanted}"
-        largest = max([1, *(abs(y).max(initial=0) for y in expected if is_float(y))])
+        largest = max(
+            [1, *(abs(y[np.isfinite(y)]).max(initial=0) for y in expected if is_float(y))]
+        )
         for i, (ours, theirs) in enumerate(zip(found, expected)):
             if is_float(theirs):
                 tolerance = _TOLERANCES[self.dtype][self.program.derivatives]
-                wrong = ~(abs(ours - theirs) <= scale * tolerance * largest)
+                wrong = ~np.isclose(ours, theirs, 0, scale * tolerance * largest, equal_nan=True)
             else:
                 wrong = ours != theirs
             if wrong.any():

@@ -8,6 +8,8 @@ import numpy as np
 BACKENDS = ("xla", "llvm", "triton_interpreter")
 # For functions with no `backend`: "auto" picks native code, and picks XLA when exporting.
 UNNAMED = ("auto", "exported")
+# Stands for a back end where a program is its own oracle, and is run without this package.
+UNFUSED = "unfused"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Program:
     text: str
     inputs: list[Callable]  # Each draws one argument from a generator.
     ours: Callable  # (backend, *arguments)
-    expected: Callable  # (*arguments), in NumPy, with floats in f64
+    expected: Callable | None  # (*arguments), in NumPy, with floats in f64. None for UNFUSED
     backends: tuple = BACKENDS
     runs_eagerly: bool = True
     derivatives: int = 0

@@ -162,7 +162,9 @@ def random_schedule(rng):
         tile = [int(rng.integers(1, n + 1)) if rng.random() < 0.7 else n for n in geometry.shape]
         tile[: len(geometry.outer)] = [1] * len(geometry.outer)
         tile[-1] = round_up(tile[-1], geometry.lanes)
-        used.append(Layout(geometry, int(rng.integers(1, 7)), tuple(tile)))
+        used.append(
+            Layout(geometry, min(int(rng.integers(1, 7)), 6 if length != 1 else 1), tuple(tile))
+        )
         return used[-1]
 
     target = with_vector_bits(int(rng.choice([128, 256, 512])))

@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxstencil._api.arguments.checks import check_function, static_bool, static_int
+from jaxstencil._api.programs import rewrite
 from jaxstencil._api.stepping import checks
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._ir.loop import Loop
@@ -26,10 +27,12 @@ def iterate(
     *,
     checkpoints: int | None = None,
     progress: bool = False,
+    backend: str = "auto",
 ) -> Any:
     """Apply `step` to `state`, `steps` times.
 
-    A step made of stencils and elementwise operations runs many times in each pass over memory.
+    A step whose cells depend only on their neighbours runs many times in each pass over memory,
+    whether it is written with stencils or in ordinary JAX.
 
     Args:
         step: any JAX function from a state to the next, of the same structure, shapes and dtypes.
@@ -38,10 +41,11 @@ def iterate(
         checkpoints: the most states that reverse mode keeps. By default, twice the square root of
             `steps`, or 32 if `steps` is traced.
         progress: show a progress bar.
+        backend: as for `fuse`.
     """
     check_function(step, "step", "state")
     count = checks.step_count(steps)
-    loop = _loop(count if isinstance(count, int) else None, checkpoints, progress)
+    loop = _loop(count if isinstance(count, int) else None, checkpoints, progress, backend)
     jaxpr, state, following = trace_step(step, checks.arrays(state, "state"))
     checks.same_type(state, following, "step(state)")
     leaves, tree = jax.tree.flatten(state)
@@ -61,6 +65,7 @@ def scan(
     *,
     checkpoints: int | None = None,
     progress: bool = False,
+    backend: str = "auto",
 ) -> tuple[Any, Any]:
     """`lax.scan`, with the speed of `iterate` and its bound on the memory of gradients.
 
@@ -73,7 +78,9 @@ def scan(
     xs = checks.arrays(xs, "xs")
     length = checks.scan_length(xs, length)
     static_int(unroll, "unroll", 0)
-    loop = _loop(length, checkpoints, progress).but(reverse=static_bool(reverse, "reverse"))
+    loop = _loop(length, checkpoints, progress, backend).but(
+        reverse=static_bool(reverse, "reverse")
+    )
     x = jax.tree.map(row_of, xs)
     jaxpr, state, returned = trace_step(step, checks.arrays(state, "state"), x)
     following, y = checks.pair(returned)
@@ -114,11 +121,13 @@ def _verdict(eqn: core.JaxprEqn) -> str:
     return f"fused: {notes[0]}" if notes else f"fused: no, since {reasons}"
 
 
-def _loop(length: int | None, checkpoints: int | None, progress: bool) -> Loop:
+def _loop(length: int | None, checkpoints: int | None, progress: bool, backend: str) -> Loop:
+    registry.check_backend_name(steps_p, backend)
     return Loop(
         length=length,
         checkpoints=checks.checkpoint_count(checkpoints),
         progress="steps" if progress else None,
+        backend=backend,
     )
 
 
@@ -133,7 +142,7 @@ def _run(
     # planned for a symbolic length, so those are left to JAX.
     has_refs = any(isinstance(value, jax.Ref) for value in jaxpr.consts)
     if not (has_refs or jax.export.is_symbolic_dim(count)):
-        return run_jaxpr(jaxpr, count, carry, xs, loop)
+        return run_jaxpr(jaxpr, count, carry, xs, loop, rewrite.step)
     step = lambda carry, x: loop.outputs(core.jaxpr_as_fun(jaxpr)(*carry, *x))
     if not isinstance(count, jax.Array):
         rows = list(xs), jnp.arange(count)  # `length` cannot be symbolic.

@@ -9,10 +9,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxstencil._base import meshes
+from jaxstencil._base import compat, meshes
+from jaxstencil._base.unsupported import Unsupported
+from jaxstencil._compiler.pipeline.roles import Role, Roles
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.index import Indices
 
+_FEW = 4096
 READS = frozenset({"gather", "slice", "dynamic_slice"})
 WRITES = {
     "scatter-add": "add",
@@ -32,14 +36,40 @@ def parts_of_write(step: Step) -> tuple[Value, Value, Sequence[Value]]:
     return step.inputs[0], step.inputs[2], step.inputs[1:2]
 
 
-def is_plain(step: Step) -> bool:
-    """Whether its indices and parameters are of the forms that `flat` understands."""
-    return step.name != "pad" or all(
-        min(widths) >= 0 for widths in step.eqn.params["padding_config"]
-    )
+def check(roles: Roles, step: Step, values: Value, indices: Sequence[Value]) -> None:
+    """Decline unless `values` are read from, or written to, a few fixed cells."""
+    params, reason = step.eqn.params, None
+    is_cropped = step.name == "pad" and min(map(min, params["padding_config"])) < 0
+    if step.name == "scatter" and params["update_jaxpr"] is not None:
+        reason = "the step changes points with `.at[...].apply`"
+    elif is_cropped or not 0 < values.aval.size <= max(_FEW, math.prod(roles.shape) // 8):
+        reason = f"`{step.name}` touches much of a field"
+    elif any(roles[index] != Role.FIXED for index in indices):
+        reason = f"the indices of `{step.name}` change from step to step"
+    if reason:
+        raise Unsupported(compat.located(reason, step.eqn))
 
 
-def flat(step: Step, shape: Sequence[int], *indices: Any) -> Any:
+def on_plane(step: Step, grid: Sequence[int], plane: Indices, *indices: Any) -> Any:
+    """The flat index on the grid of each point, or -1 if it is not in this plane of its array."""
+    shape = _field_shape(step)
+    elements = flat(step, *indices)
+    cells, is_here = jnp.zeros_like(elements), elements >= 0
+    for dim, index in enumerate(plane):
+        place = elements // math.prod(shape[dim + 1 :]) % shape[dim]
+        if index.axis is None:
+            is_here &= place == index.offset
+        else:
+            cells += (place - index.offset) * math.prod(grid[index.axis + 1 :])
+    return jnp.where(is_here, cells, -1)
+
+
+def _field_shape(step: Step) -> tuple[int, ...]:
+    return (step.inputs[0].aval if step.name in READS else step.avals[0]).shape
+
+
+def flat(step: Step, *indices: Any) -> Any:
+    shape = _field_shape(step)
     with meshes.mesh_of(step.eqn):
         return _cells(step, shape, list(map(meshes.on_current_mesh, indices))).ravel()
 

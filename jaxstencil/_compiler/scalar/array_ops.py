@@ -21,14 +21,14 @@ _LONGEST_SORT = 256
 _LONGEST_CHAIN = 15
 
 
-def _combine(program: Program, op: str, nodes: Sequence[Node], dtype: np.dtype) -> Node:
+def combine(program: Program, op: str, nodes: Sequence[Node], dtype: np.dtype) -> Node:
     if dtype == BOOL:
         op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
     if not nodes:
         return program.constant(_identity(op, dtype), dtype)
     if len(nodes) > _LONGEST_CHAIN:
         halves = nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]
-        nodes = [_combine(program, op, half, dtype) for half in halves]
+        nodes = [combine(program, op, half, dtype) for half in halves]
     return functools.reduce(functools.partial(program.apply, op), nodes)
 
 
@@ -44,15 +44,15 @@ def _identity(op: str, dtype: np.dtype) -> Any:
 def _reduce(op: str, s: Scalarizer, step: Step, x: Nodes, *, axes: Any, **_: Any) -> Nodes:
     rows, shape = lines(x, axes)
     return from_list(
-        [_combine(s.program, op, row, step.inputs[0].aval.dtype) for row in rows], shape
+        [combine(s.program, op, row, step.inputs[0].aval.dtype) for row in rows], shape
     )
 
 
 def _accumulate(op: str, s: Scalarizer, step: Step, x: Nodes, *, axis: int, reverse: bool) -> Nodes:
     rows, shape = lines(x, [axis])
     way = -1 if reverse else 1
-    combine = lambda a, b: _combine(s.program, op, [a, b], a.dtype)
-    totals = [list(itertools.accumulate(row[::way], combine))[::way] for row in rows]
+    both = lambda a, b: combine(s.program, op, [a, b], a.dtype)
+    totals = [list(itertools.accumulate(row[::way], both))[::way] for row in rows]
     return from_lines(totals, shape, axis, x.shape[axis])
 
 
@@ -95,8 +95,8 @@ def _dot_general(
         return [every[i * count : (i + 1) * count] for i in range(batches)]
 
     def dot(left: Sequence[Node], right: Sequence[Node]) -> Node:
-        products = [_combine(p, "mul", pair, aval.dtype) for pair in zip(left, right)]
-        return _combine(p, "add", products, aval.dtype)
+        products = [combine(p, "mul", pair, aval.dtype) for pair in zip(left, right)]
+        return combine(p, "add", products, aval.dtype)
 
     left, right = map(rows, (x, y), *dimension_numbers)
     return from_list(
@@ -151,7 +151,7 @@ def _sort_values(p: Program, row: Sequence[Node]) -> list[Node]:
     keys = [_sort_key(p, x, ties_zeros=False) for x in row]
     for i, j in _comparators(len(keys)):
         keys[i], keys[j] = (
-            _combine(p, op, [keys[i], keys[j]], keys[i].dtype) for op in ("min", "max")
+            combine(p, op, [keys[i], keys[j]], keys[i].dtype) for op in ("min", "max")
         )
     if not row or row[0].dtype.kind != "f":
         return keys

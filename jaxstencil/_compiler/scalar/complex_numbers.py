@@ -19,7 +19,7 @@ from jaxstencil._compiler.scalar.arrays import Nodes, elementwise, from_list
 from jaxstencil._compiler.scalar.scalarize import Scalarizer
 from jaxstencil._ir import jaxprs, tables
 from jaxstencil._ir.graph import Step
-from jaxstencil._ir.program import ACTIVE, BOOL, Node, Program
+from jaxstencil._ir.program import ACTIVE, BOOL, MOST_NODES, Node, Program
 
 # The other decompositions hold only for real numbers.
 _PRODUCTS = ("integer_pow", "square")
@@ -90,8 +90,8 @@ class ComplexScalarizer(Scalarizer):
     program: ComplexProgram
 
     @classmethod
-    def for_backend(cls, backend: str) -> ComplexScalarizer:
-        program = ComplexProgram()
+    def for_backend(cls, backend: str, most_nodes: int = MOST_NODES) -> ComplexScalarizer:
+        program = ComplexProgram(most_nodes)
         return cls(program, backend, program.input(ACTIVE, BOOL))
 
     def _step(self, step: Step, arrays: Sequence[Nodes]) -> Sequence[Nodes]:

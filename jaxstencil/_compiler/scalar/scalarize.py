@@ -20,12 +20,9 @@ from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.scalar.arrays import Nodes, elementwise, from_list
 from jaxstencil._ir import graph, movement, tables
 from jaxstencil._ir.graph import Step, Value
-from jaxstencil._ir.program import ACTIVE, BOOL, Node, Program
+from jaxstencil._ir.program import ACTIVE, BOOL, MOST_NODES, Node, Program
 
 _LARGEST_ARRAY = 16384
-_IDENTITIES = movement.names(
-    "name optimization_barrier pvary reshard sharding_constraint stage stop_gradient"
-)
 _INLINED = ("custom_jvp_call", "custom_vjp_call")
 
 
@@ -38,8 +35,8 @@ class Scalarizer:
     active: Node
 
     @classmethod
-    def for_backend(cls, backend: str) -> Scalarizer:
-        program = Program()
+    def for_backend(cls, backend: str, most_nodes: int = MOST_NODES) -> Scalarizer:
+        program = Program(most_nodes)
         return cls(program, backend, program.input(ACTIVE, BOOL))
 
     def constants(self, value: Any, aval: Any) -> Nodes:
@@ -70,7 +67,7 @@ class Scalarizer:
         name, params = step.name, step.eqn.params
         for aval in step.avals:
             check_aval(aval, self.program.dtypes)
-        if name in _IDENTITIES:
+        if name in movement.UNCHANGED:
             return arrays
         if name == "jaxstencil_guard":
             return arrays[1:]

@@ -1,5 +1,5 @@
 """The transpose of a stencil, as stencils."""
 
-from jaxstencil._transforms.adjoint.transposition import is_periodic, transpose
+from jaxstencil._transforms.adjoint.transposition import transpose
 
-__all__ = ["is_periodic", "transpose"]
+__all__ = ["transpose"]

@@ -125,7 +125,7 @@ def _ranges(kernel: Kernel, operands: Sequence[Any], operand: int) -> tuple[_Ran
     for span, size, rules, (low, high) in zip(
         spans, operands[operand].shape, kernel.extensions[operand], kernel.touched(operand)
     ):
-        if rules == _WRAP and is_periodic(kernel, operands, span.axis):
+        if rules == _WRAP and _is_periodic(kernel, operands, span.axis):
             ranges[span.axis] = _Range(0, size, periodic=True)
             continue
         first = (0 if rules[0] == "zero" else min(low, 0)) // span.stride
@@ -134,7 +134,7 @@ def _ranges(kernel: Kernel, operands: Sequence[Any], operand: int) -> tuple[_Ran
     return tuple(ranges)
 
 
-def is_periodic(kernel: Kernel, operands: Sequence[Any], axis: int) -> bool:
+def _is_periodic(kernel: Kernel, operands: Sequence[Any], axis: int) -> bool:
     """Whether the body gives the same at cell `i` and, outside the domain, at `i + size`."""
     size = kernel.shape[axis]
     for read in kernel.reads:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -54,13 +55,22 @@ class Memory:
         self.code.store(self._to_stored(value), self.pointer, align=self.dtype.itemsize)
 
     def load(
-        self, lanes: int, mask: Int | None = None, step: int = 1, otherwise: Any = None
+        self,
+        lanes: int,
+        mask: Int | None = None,
+        step: int = 1,
+        otherwise: Any = None,
+        *,
+        widest_shuffled: int = _WIDEST_SHUFFLED,
     ) -> Any:
         """Lane i gets element `i * step`. Lanes that are masked off get `otherwise`, or zero."""
         code = self.code
         if step == 0 and mask is None:
             return code.splat(self.load_scalar(), lanes)
-        if 1 < step <= _WIDEST_SHUFFLED and mask is None:
+        if step == -1 and mask is None:
+            backwards = (self + (1 - lanes)).load(lanes)
+            return code.shuffle(backwards, backwards, range(lanes)[::-1])
+        if 1 < step <= widest_shuffled and mask is None:
             # Two overlapping halves cover the elements without reading past the last one.
             half = lanes * step // 2
             rest = (lanes - 1) * step + 1 - half
@@ -148,3 +158,15 @@ class Memory:
             return value
         is_vector = isinstance(value.type, ir.VectorType)
         return self.code.zext(value, ir.VectorType(I8, value.type.count) if is_vector else I8)
+
+
+def store_interleaved(target: Memory, vectors: Sequence[Any], mask: Int | None = None) -> None:
+    code, lanes = target.code, vectors[0].type.count
+    joined = list(vectors)
+    while len(joined) > 1:
+        pairs = zip(joined[::2], [*joined[1::2], joined[-1]])
+        joined = [code.shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
+    places = [(lane, k) for lane in range(lanes) for k in range(len(vectors))]
+    if mask is not None:
+        mask = Int(code, code.shuffle(mask.value, mask.value, [lane for lane, _ in places]))
+    target.store(code.shuffle(joined[0], joined[0], [k * lanes + lane for lane, k in places]), mask)

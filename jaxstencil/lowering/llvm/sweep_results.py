@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jaxstencil._base.sizes import round_up
 from jaxstencil._ir.kernel import Kernel
 from jaxstencil.lowering.llvm.builder import Int
-from jaxstencil.lowering.llvm.memory import Memory
+from jaxstencil.lowering.llvm.memory import Memory, store_interleaved
 from jaxstencil.lowering.llvm.native import Task
 from jaxstencil.lowering.llvm.sweep_schedule import Sweep
 
@@ -68,7 +68,7 @@ class Results:
                 if size == step <= _MOST_SHUFFLED:
                     pending.append(vector)
                     if element == size - 1:
-                        _store_interleaved(starts[i] + x * step, pending, mask)
+                        store_interleaved(starts[i] + x * step, pending, mask)
                         pending.clear()
                 else:
                     (self.collected[i] + element * sweep.lanes).store(vector)
@@ -111,15 +111,3 @@ class Results:
 def _vector_bytes(kernel: Kernel, sweep: Sweep, i: int) -> int:
     aval = kernel.body[i].aval
     return round_up(aval.size * aval.dtype.itemsize * sweep.lanes, 64)
-
-
-def _store_interleaved(target: Memory, vectors: Sequence[Any], mask: Int | None) -> None:
-    code, lanes = target.code, vectors[0].type.count
-    joined = list(vectors)
-    while len(joined) > 1:
-        pairs = zip(joined[::2], [*joined[1::2], joined[-1]])
-        joined = [code.shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
-    places = [(lane, k) for lane in range(lanes) for k in range(len(vectors))]
-    if mask is not None:
-        mask = Int(code, code.shuffle(mask.value, mask.value, [lane for lane, _ in places]))
-    target.store(code.shuffle(joined[0], joined[0], [k * lanes + lane for lane, k in places]), mask)

@@ -10,18 +10,59 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.pipeline import points
-from jaxstencil._compiler.pipeline.roles import UNCHANGED, Feed, Role, Roles
+from jaxstencil._compiler.pipeline.fields import Feed
+from jaxstencil._compiler.pipeline.opened import opened
+from jaxstencil._compiler.pipeline.roles import Role, Roles
 from jaxstencil._ir import graph, movement
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.kernel import Kernel
 from jaxstencil._ir.kernel_view import kernel_of
+from jaxstencil._ir.loop import Loop
 from jaxstencil._ir.placement import backend_name
 from jaxstencil._transforms import blocks
 from jaxstencil._transforms.blocks import Block
 from jaxstencil.lowering.sharded.seams import Axes
+
+
+class ByShape(Roles):
+    """Where every field has the shape of the stencils, which is what lets a block stand for it."""
+
+    def __init__(self, jaxpr: core.ClosedJaxpr, loop: Loop):
+        if jaxpr.effects:
+            raise Unsupported("the step has effects, such as a print or a collective")
+        inputs, outputs = opened(jaxpr)
+        shapes = {kernel.shape for kernel in map(kernel_of, graph.steps_behind(outputs)) if kernel}
+        shapes &= {value.aval.shape for value in loop.inputs(inputs)[1]}
+        if len(shapes) != 1:
+            raise Unsupported("the stencils and the fields of the state are not all of one shape")
+        (shape,) = shapes
+        super().__init__(inputs, outputs, loop, shape, [x for x in inputs if x.aval.shape == shape])
+
+    def role(self, value: Value) -> Role:
+        if (latest := super().role(value)) == Role.FIXED:
+            return latest
+        if self._is_stencil(value):
+            latest = max(latest, Role.GRID)
+        if value.aval.shape == self.shape:
+            return max(latest, Role.GRID)
+        return Role.AFTER if latest == Role.GRID else latest
+
+    def readings(self) -> list[Value]:
+        """What is taken from the grid at each step: whole fields that are outputs, or less."""
+        return [value for value in self.values if self._is_reading(value)]
+
+    def _is_reading(self, value: Value) -> bool:
+        if self[value] != Role.AFTER:
+            return self[value] == Role.GRID and value in self.ys
+        inputs = value.step.inputs if value.step else ()
+        return self._is_stencil(value) or any(self[x] == Role.GRID for x in inputs)
+
+    def _is_stencil(self, value: Value) -> bool:
+        return getattr(kernel_of(value.step), "shape", None) == self.shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +87,7 @@ Rule = Callable[[_Scope], Any]
 class LocalStep:
     """`read[i]` is taken from the grid at each step, and follows its axes `read_axes[i]`."""
 
-    def __init__(self, roles: Roles, apply_kernel: Callable[..., list[Any]]):
+    def __init__(self, roles: ByShape, apply_kernel: Callable[..., list[Any]]):
         self._apply_kernel = apply_kernel
         self._roles, self._every_axis = roles, tuple(range(len(roles.shape)))
         self.inputs: dict[Input, None] = {}
@@ -97,7 +138,7 @@ class LocalStep:
         assert step is not None
         if (kernel := kernel_of(step)) is not None:
             return self._stencil(step, kernel, value.index)
-        if step.name in UNCHANGED:
+        if step.name in movement.UNCHANGED:
             return self._operand(step.inputs[value.index], self._every_axis)
         if step.name == "broadcast_in_dim":
             axes = step.eqn.params["broadcast_dimensions"]
@@ -141,10 +182,10 @@ class LocalStep:
         self, step: Step, values: Value, indices: Sequence[Value], owned_only: bool
     ) -> Rule:
         """Indices into the block, which are out of range for the points that are not in it."""
-        self._roles.check_points(step, values, indices)
+        points.check(self._roles, step, values, indices)
         shape = self._roles.shape
         cells = self._input(
-            Feed(tuple(indices), functools.partial(points.flat, step, shape)), (), timed=False
+            Feed(tuple(indices), functools.partial(points.flat, step)), (), timed=False
         )
 
         def rule(scope: _Scope) -> tuple[Any, ...]:

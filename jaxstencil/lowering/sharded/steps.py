@@ -14,10 +14,9 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxstencil._base import compat
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._compiler.pipeline.roles import Role, Roles
+from jaxstencil._compiler.pipeline.roles import Role
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Value, as_graph
 from jaxstencil._ir.kernel_view import kernel_of
@@ -27,7 +26,7 @@ from jaxstencil._transforms import blocks
 from jaxstencil.lowering import registry
 from jaxstencil.lowering.chunks import in_chunks
 from jaxstencil.lowering.registry import Occasion
-from jaxstencil.lowering.sharded.local_step import LocalStep
+from jaxstencil.lowering.sharded.local_step import ByShape, LocalStep
 from jaxstencil.lowering.sharded.seams import Cut, Seams
 from jaxstencil.lowering.sharded.stencil import check_cut
 from jaxstencil.lowering.surround import run_fused
@@ -60,14 +59,13 @@ def spread(
             return lower(bind, count, *arrays, jaxpr=jaxpr, loop=loop)
         except Unsupported:
             pass
-    with compat.ignoring_varying_axes():
-        return occasion.run_whole(count, *arrays)
+    return registry.without_varying_axes(occasion, count, *arrays)
 
 
 def lower(
     bind: Binders, count: Any, *arrays: Any, jaxpr: core.ClosedJaxpr, loop: Loop
 ) -> list[Any]:
-    roles = Roles(jaxpr, loop)
+    roles = ByShape(jaxpr, loop)
     placement = _placement(roles)
     step = LocalStep(roles, bind.apply_kernel)
     seams, depth = _seams(roles, placement, loop.length)
@@ -89,7 +87,7 @@ def _placement_of(value: Value) -> Placement | None:
     return placement_of(kernel, avals, value.step.eqn.params["backend"])
 
 
-def _placement(roles: Roles) -> Placement:
+def _placement(roles: ByShape) -> Placement:
     found = [x.automatic() for x in map(_placement_of, roles.values) if x is not None]
     splits = [(x.mesh, x.split(len(roles.shape))) for x in found]
     if not found or not splits[0][1] or any(split != splits[0] for split in splits):
@@ -97,7 +95,7 @@ def _placement(roles: Roles) -> Placement:
     return found[0]
 
 
-def _seams(roles: Roles, placement: Placement, length: int | None) -> tuple[Seams, int]:
+def _seams(roles: ByShape, placement: Placement, length: int | None) -> tuple[Seams, int]:
     split = placement.split(len(roles.shape))
     spreads = {axis: _Spread.of(roles, axis) for axis in split}
     sizes, depth = {}, _MOST_STEPS
@@ -126,7 +124,7 @@ class _Spread:
     wraps: bool
 
     @classmethod
-    def of(cls, roles: Roles, axis: int) -> _Spread:
+    def of(cls, roles: ByShape, axis: int) -> _Spread:
         spoiled: dict[Value, int] = {}
         rules: set[str] = set()
         once = 0

@@ -8,7 +8,7 @@ import math
 from jaxstencil._base.sizes import ceil_div, floor_power_of_two, round_up
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.pipeline.skew import Skew
-from jaxstencil._ir.pipeline import Pipeline, cells_read, nodes_of
+from jaxstencil._ir.pipeline import Pipeline
 from jaxstencil.lowering.triton.tiling import WARP
 
 _MOST_STEPS = 8
@@ -33,10 +33,10 @@ class StepTiling:
     @classmethod
     def of(cls, pipeline: Pipeline) -> StepTiling:
         if any(field.sources for field in pipeline.homes) or any(
-            reading.kind != "whole" for reading in pipeline.readings
+            not reading.is_whole for reading in pipeline.readings
         ):
             raise Unsupported("Triton fuses no step that sums a field or touches points of one")
-        cells = [cell for stage in pipeline.stages for cell in cells_read(nodes_of(stage))]
+        cells = [cell for read in pipeline.cells for cell in read]
         if any(any(cell.offsets[:-2]) for cell in cells):
             raise Unsupported("Triton fuses steps only if they move along the last two axes")
         words = sum(ceil_div(cell.field.dtype.itemsize, 4) for cell in cells) + len(pipeline.homes)

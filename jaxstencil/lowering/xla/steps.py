@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
@@ -22,21 +22,20 @@ _MOST_TIME_LEVELS = 7
 
 
 def lower(count: Any, *arrays: Any, jaxpr: core.ClosedJaxpr, loop: Loop) -> list[Any]:
-    consts, carry, xs = loop.inputs(arrays)
-    return in_chunks(functools.partial(_run, jaxpr, consts), count, carry, xs, loop)
-
-
-def _run(
-    jaxpr: core.ClosedJaxpr,
-    consts: Sequence[Any],
-    count: Any,
-    carry: Sequence[Any],
-    xs: Sequence[Any],
-    loop: Loop,
-) -> tuple[list[Any], list[Any]]:
+    consts = loop.inputs(arrays)[0]
     step = lambda carry, x: loop.outputs(core.jaxpr_as_fun(jaxpr)(*consts, *carry, *x))
-    y_types = loop.outputs(jaxpr.out_avals)[1]
-    return repeat(step, count, carry, xs, y_types, loop, _steps_per_trip(jaxpr, loop))
+    return with_step(step, count, arrays, jaxpr, loop)
+
+
+def with_step(
+    step: Any, count: Any, arrays: Sequence[Any], jaxpr: core.ClosedJaxpr, loop: Loop
+) -> list[Any]:
+    """`step(carry, x)` stands in for `jaxpr`. It is traced once, however often a trip calls it."""
+    _, carry, xs = loop.inputs(arrays)
+    y_types, together = loop.outputs(jaxpr.out_avals)[1], _steps_per_trip(jaxpr, loop)
+    step = jax.jit(step, inline=True)
+    run = lambda count, carry, xs, loop: repeat(step, count, carry, xs, y_types, loop, together)
+    return in_chunks(run, count, carry, xs, loop)
 
 
 def repeat(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +13,10 @@ from jax import lax
 from jax.extend import core
 
 from jaxstencil._base import compat, meshes
+from jaxstencil._compiler.lift.constants import is_table
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import as_graph
-from jaxstencil._ir.kernel_view import kernel_of
+from jaxstencil._ir.jaxprs import pick, place, pruned
 from jaxstencil._ir.loop import Loop
 from jaxstencil._ir.placement import backend_name, is_sharded
 from jaxstencil.lowering import built_in, registry
@@ -25,9 +26,10 @@ from jaxstencil.primitives.stencil import apply_kernel
 steps_p = registry.define_primitive("steps")
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
+Rewrite = Callable[[core.ClosedJaxpr, str], core.ClosedJaxpr]
 
 # JAX keeps a function's trace for as long as the function lives, and these live as long as that.
-_runners: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+_runners: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def run_steps(step: Step, count: Any, carry: Any, xs: Any, loop: Loop) -> tuple[Any, Any]:
@@ -58,22 +60,34 @@ def trace_step(step: Callable[..., Any], carry: Any, *x: Any) -> tuple[Any, Any,
 
 
 def run_jaxpr(
-    jaxpr: core.ClosedJaxpr, count: Any, carry: Sequence[Any], xs: Sequence[Any], loop: Loop
+    jaxpr: core.ClosedJaxpr,
+    count: Any,
+    carry: Sequence[Any],
+    xs: Sequence[Any],
+    loop: Loop,
+    rewrite: Rewrite | None = None,
 ) -> tuple[list[Any], list[Any]]:
-    runners = _runners.setdefault(jaxpr.jaxpr, {})
-    if len(carry) not in runners:
-        runners[len(carry)] = _runner(jaxpr, len(carry))
-    return runners[len(carry)](count, list(jaxpr.consts), list(carry), list(xs), loop)
+    """`rewrite(step, backend)` gives the jaxpr that the loop holds."""
+    runners, key = _runners.setdefault(jaxpr.jaxpr, {}), (len(carry), loop.backend, rewrite)
+    if key not in runners:
+        runners[key] = _runner(jaxpr, *key)
+    consts = [x for x in jaxpr.consts if not is_table(x)]
+    return runners[key](count, consts, list(carry), list(xs), loop)
 
 
 def bind(count: Any, arrays: Sequence[Any], jaxpr: core.ClosedJaxpr, loop: Loop) -> list[Any]:
-    """The loop runs on Triton if one of its own stencils asks to."""
-    values = graph.ancestors(as_graph(jaxpr)[1])
-    asked = {
-        backend_name(x.step.eqn.params["backend"]) for x in values if x.step and kernel_of(x.step)
-    }
-    backend = min(asked & {"triton", "triton_interpreter"}, default="auto")
+    backend = backend_for(graph.steps_behind(as_graph(jaxpr)[1]), loop.backend)
     return steps_p.bind(count, *arrays, jaxpr=jaxpr, loop=loop, backend=backend)
+
+
+def backend_for(steps: Iterable[graph.Step], backend: str) -> str:
+    """With none named, work runs on Triton if one of its own stencils asks to."""
+    asked = {backend_name(x.eqn.params["backend"]) for x in steps if x.name in ("stencil", "fused")}
+    return (
+        min(asked & {"triton", "triton_interpreter"}, default=backend)
+        if backend == "auto"
+        else backend
+    )
 
 
 def keep_whole(primitive: Any) -> None:
@@ -106,23 +120,35 @@ def _split_like(aval: Any, *others: Any) -> Any:
     return aval if like is aval else aval.update(sharding=like.sharding)
 
 
-def _runner(traced: core.ClosedJaxpr, carries: int) -> Callable[..., Any]:
-    """Closed-over values, and the parts of the carry that never change, become constants."""
+def _runner(
+    traced: core.ClosedJaxpr, carries: int, backend: str, rewrite: Rewrite | None
+) -> Callable[..., Any]:
+    """Closed-over values, and the parts of the carry that never change, become constants.
+
+    Small tables of integers stay in the step, since they may be its indices and shifts.
+    """
     inputs, outputs = as_graph(traced)
     moving = [i for i in range(carries) if outputs[i] is not inputs[i]]
     fixed = [i for i in range(carries) if outputs[i] is inputs[i]]
     order = [*fixed, *moving, *range(carries, len(inputs))]
-    closed = len(traced.consts)
+    is_passed = [not is_table(x) for x in traced.consts]
+    closed = sum(is_passed)
 
     def step(*args: Any) -> list[Any]:
         given = dict(zip(order, args[closed:]))
-        fun = core.jaxpr_as_fun(core.ClosedJaxpr(traced.jaxpr, args[:closed]))
+        fun = core.jaxpr_as_fun(
+            core.ClosedJaxpr(traced.jaxpr, place(args[:closed], is_passed, traced.consts))
+        )
         results = fun(*(given[i] for i in range(len(given))))
         carry = [meshes.vary(results[i], meshes.varying_axes(inputs[i].aval)) for i in moving]
         return [*carry, *results[carries:]]
 
-    avals = [*(var.aval for var in traced.jaxpr.constvars), *(inputs[i].aval for i in order)]
+    avals = [
+        *(var.aval for var in pick(traced.jaxpr.constvars, is_passed)),
+        *(inputs[i].aval for i in order),
+    ]
     jaxpr = compat.make_jaxpr(step, *avals)
+    jaxpr = rewrite(jaxpr, backend) if rewrite else jaxpr
 
     @functools.partial(jax.jit, static_argnums=4)
     def steps(count: Any, consts: list[Any], carry: list[Any], xs: list[Any], loop: Loop) -> Any:
@@ -149,11 +175,34 @@ def _abstract_eval(*_: Any, jaxpr: core.ClosedJaxpr, loop: Loop, backend: str) -
     return result_avals(jaxpr, loop), jaxpr.effects
 
 
+def _without_dead_code(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], Any]:
+    jaxpr, loop = eqn.params["jaxpr"], eqn.params["loop"]
+    if jaxpr.effects or loop.progress or not any(used):
+        is_kept = bool(jaxpr.effects) or any(used)
+        return [is_kept] * len(eqn.invars), eqn if is_kept else None
+    carried, ys = loop.outputs(used)
+    while True:
+        fixed, xs = [False] * loop.consts, [False] * len(loop.inputs(jaxpr.in_avals)[2])
+        live, taken = pruned(jaxpr, [*carried, *ys], [*fixed, *carried, *xs])
+        fixed, needed, _ = loop.inputs(taken)
+        if needed == carried:
+            break
+        carried = needed
+    params = {
+        **eqn.params,
+        "jaxpr": live,
+        "loop": loop.but(consts=sum(fixed), carries=sum(carried)),
+    }
+    invars, outvars = pick(eqn.invars, [True, *taken]), pick(eqn.outvars, [*carried, *ys])
+    return [True, *taken], eqn.replace(params=params, invars=invars, outvars=outvars)
+
+
 keep_whole(steps_p)
+compat.register_dce(steps_p, _without_dead_code)
 steps_p.def_effectful_abstract_eval(_abstract_eval)
 built_in.register_xla(steps_p, "steps")
-built_in.register_llvm(steps_p, "steps")
-built_in.register_triton(steps_p, "steps")
+built_in.register_llvm(steps_p, "lifted", "lower_steps")
+built_in.register_triton(steps_p, "lifted", "lower_steps")
 
 BINDERS = sharded.Binders(apply_kernel, run_steps)
 registry.spread_with(steps_p, functools.partial(sharded.spread, BINDERS))

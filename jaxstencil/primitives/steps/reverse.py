@@ -90,6 +90,9 @@ class _Sweeps:
     def options(self, length: int | None, **more: Any) -> Loop:
         return Loop(length=length, checkpoints=self.loop.checkpoints, **more)
 
+    def on_grid(self, length: int | None, **more: Any) -> Loop:
+        return self.options(length, backend=self.loop.backend, **more)
+
     def trace_adjoint(self, state: Arrays, carried: Arrays, row: tuple[Arrays, Arrays]) -> None:
         """The step's pullback, as a graph, in which the part of the step that it needs is plain."""
         loop = self.loop
@@ -120,7 +123,7 @@ class _Sweeps:
 
     def forward(self, count: Any, length: int | None, state: Arrays, xs: Arrays) -> Arrays:
         step = lambda state, x: (self._following(state, x), None)
-        return run_steps(step, count, state, xs, self.options(length))[0]
+        return run_steps(step, count, state, xs, self.on_grid(length))[0]
 
     def backward(
         self,
@@ -152,8 +155,8 @@ class _Sweeps:
 
         states: Arrays = {}
         if self.states_read:
-            _, states = run_steps(remember, count, state, rows[0], self.options(length))
-        options = self.options(length, reverse=True, progress=progress)
+            _, states = run_steps(remember, count, state, rows[0], self.on_grid(length))
+        options = self.on_grid(length, reverse=True, progress=progress)
         return run_steps(step_back, count, adjoints, (states, rows), options)
 
     def _step(self, inputs: Arrays) -> list[Any]:

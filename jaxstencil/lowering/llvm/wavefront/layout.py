@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
 
 from jaxstencil._base.sizes import ceil_div, round_up
 from jaxstencil._compiler.pipeline.skew import Skew, reach
-from jaxstencil._ir.pipeline import Field, Pipeline, cells_read, nodes_of
+from jaxstencil._ir.index import volume
+from jaxstencil._ir.pipeline import Cell, Field, Pipeline
 from jaxstencil.lowering.llvm import host
 
 LINE = 64
@@ -26,21 +28,31 @@ class Geometry:
     def __init__(self, pipeline: Pipeline, lanes: int):
         self.pipeline, self.lanes, self.shape = pipeline, lanes, pipeline.shape
         axes = range(len(self.shape))
-        self.cells = [cells_read(nodes_of(stage)) for stage in pipeline.stages]
-        self.ghosts: dict[tuple[Field, int], int] = {}
-        for cell in (cell for cells in self.cells for cell in cells):
-            for axis, offset in enumerate(cell.offsets):
-                key = cell.field.home, axis
-                self.ghosts[key] = max(self.ghosts.get(key, 0), abs(offset))
-        self.reach = [max([0, *(r for (_, a), r in self.ghosts.items() if a == x)]) for x in axes]
+        self.cells = pipeline.cells
+        self.readers: dict[Field, list[tuple[Cell, Field]]] = collections.defaultdict(list)
+        self.ghosts: dict[tuple[Field, int, int], int] = {}
+        for stage, cells in zip(pipeline.stages, self.cells):
+            for cell in cells:
+                self.readers[cell.field.home].append((cell, stage[0]))
+                for axis, offset in enumerate(cell.offsets):
+                    key = cell.field.home, axis, int(offset > 0)
+                    self.ghosts[key] = max(self.ghosts.get(key, 0), abs(offset))
+        self.reach = [max([0, *(r for key, r in self.ghosts.items() if key[1] == x)]) for x in axes]
         self.last = axes[-1]
-        first = next((axis for axis in axes if self.reach[axis]), self.last)
+        # A tile has totals of its own, so one that is a slice thick would save nothing by a sum.
+        summed = {
+            index.axis
+            for reading in pipeline.readings
+            for dim, index in enumerate(next(iter(reading.array.fields)))
+            if dim in reading.axes
+        }
+        first = next(a for a in axes if self.reach[a] or a in summed or a >= self.last - 1)
         self.stream = first if first < self.last else None
         self.outer, self.inner = axes[:first], axes[min(first + 1, self.last) :]
         self.skews = {
             (axis, side): Skew.of(pipeline, axis, side) for axis in axes for side in (0, 1)
         }
-        self.wraps = pipeline.wrapped_axes()
+        self.wraps = pipeline.wraps
         self.levels_carried = {field.home: 0 for field in pipeline.carried}
         for field in pipeline.carried:
             self.levels_carried[field.home] = max(self.levels_carried[field.home], field.delay)
@@ -50,9 +62,9 @@ class Geometry:
         """What a pass reads of the state and writes back, what it only reads, and what each step
         reads from a table or writes to one."""
         pipeline = self.pipeline
-        whole = [field for field in pipeline.loaded if len(field.axes) == len(self.shape)]
+        whole = [f for f in pipeline.loaded if _is_whole(f, self.shape)]
         tabled = [field for field in whole if not field.is_fixed]
-        tabled += [reading.field for reading in pipeline.readings if reading.kind == "whole"]
+        tabled += [f for x in pipeline.readings if x.is_whole for f in x.array.fields.values()]
         size = lambda fields: sum(field.dtype.itemsize for field in fields)
         return size(pipeline.carried), size(f for f in whole if f.is_fixed), size(tabled)
 
@@ -72,17 +84,29 @@ class Geometry:
         """The length of a ring. A field that never changes has one ring, for all the steps."""
         if self.stream is None:
             return 1
-        ages = [
-            cell.field.delay * self.lag_per_step + self.lag(stage[0]) + reach(cell, self.stream, 0)
-            for stage, cells in zip(self.pipeline.stages, self.cells)
-            for cell in cells
-            if cell.field.home is home
-        ]
         more = (depth - 1) * self.lag_per_step if home.is_fixed else 0
-        return 1 + more + max(ages, default=self.lag(home)) - self.lag(home)
+        return 1 + more + self._oldest_read[home]
+
+    @functools.cached_property
+    def _oldest_read(self) -> dict[Field, int]:
+        """How many ticks after it is made a slice is last read."""
+        age = lambda cell, reader: (
+            cell.field.delay * self.lag_per_step
+            + self.lag(reader)
+            + reach(cell, self.stream or 0, 0)
+        )
+        return {
+            home: max((age(*each) - self.lag(home) for each in self.readers[home]), default=0)
+            for home in self.pipeline.homes
+        }
 
     def rings(self, home: Field, depth: int) -> int:
         return 1 if home.is_fixed else depth + self.levels_carried.get(home, 0)
+
+
+def _is_whole(field: Field, shape: tuple[int, ...]) -> bool:
+    followed = sum(index.axis is not None for index in field.indices)
+    return followed == len(shape) and 2 * volume(field.box) > math.prod(shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,9 +134,8 @@ class Layout:
         return axis in self.geometry.wraps and not self.is_whole(axis)
 
     def margin(self, axis: int, side: int) -> int:
-        return (
-            0 if self.is_whole(axis) else self.geometry.skews[axis, side].widest_margin(self.depth)
-        )
+        skew = self.geometry.skews[axis, side]
+        return 0 if self.is_whole(axis) else skew.widest_margin(self.depth)
 
     def padding(self, axis: int, side: int) -> int:
         unit = self.geometry.lanes if axis == self.geometry.last else 1
@@ -140,7 +163,7 @@ class Layout:
 
     @functools.cached_property
     def offsets(self) -> dict[Field | None, int]:
-        """Where the rings of each field start. A slice of zeros, under None, comes last."""
+        """Where the rings of each field start. None has where they all end."""
         offsets: dict[Field | None, int] = {}
         end = 0
         for home in self.geometry.pipeline.homes:
@@ -149,12 +172,8 @@ class Layout:
         return {**offsets, None: end}
 
     @property
-    def zero_bytes(self) -> int:
-        return self.slice_bytes(max(home.dtype.itemsize for home in self.geometry.pipeline.homes))
-
-    @property
     def scratch_bytes(self) -> int:
-        return self.offsets[None] + self.zero_bytes
+        return self.offsets[None]
 
     @property
     def is_near(self) -> bool:
@@ -163,8 +182,9 @@ class Layout:
 
     def __str__(self) -> str:
         stages = len(self.geometry.pipeline.stages)
+        steps = f"{self.depth} step{'s' * (self.depth > 1)} per pass"
         return (
-            f"{self.depth} step{'s' * (self.depth > 1)} per pass, of {stages} "
+            f"{steps if self.geometry.pipeline.state else 'a pass'}, of {stages} "
             f"stage{'s' * (stages > 1)}, on {self.tiles} tile{'s' * (self.tiles > 1)} of "
             f"{self.tile}, with {self.scratch_bytes // 1024} KiB of rings and "
             f"{self.geometry.lanes} lanes"

@@ -21,7 +21,7 @@ from jaxstencil.lowering.llvm import host, native
 from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.invariants import Invariants
 from jaxstencil.lowering.llvm.memory import Memory
-from jaxstencil.lowering.llvm.wavefront import sparse
+from jaxstencil.lowering.llvm.wavefront import reductions, sparse
 from jaxstencil.lowering.llvm.wavefront.layout import Layout
 from jaxstencil.lowering.llvm.wavefront.stage import Stage
 from jaxstencil.lowering.llvm.wavefront.sweep import Arrays, Sweep
@@ -41,39 +41,37 @@ def run(
     operands: Sequence[Any],
     loop: Loop,
 ) -> tuple[list[Any], list[Any]]:
-    """The last fields, and a row of each reading for every step."""
+    """The last fields, and a row of each reading for every step. A `count` of None runs all."""
     geometry, rows = layout.geometry, loop.length or 0
     pipeline = geometry.pipeline
     points = [source.points for field in pipeline.homes for source in field.sources]
-    points += [reading.points for reading in pipeline.readings if reading.points is not None]
+    points += [each for reading in pipeline.readings for each in reading.points]
     indexes = {p: sparse.index_by_slice(geometry, operands[p.cells.index]) for p in points}
-    tables = [
-        jax.ShapeDtypeStruct((rows, _row_size(layout, reading)), reading.field.dtype)
-        for reading in pipeline.readings
-    ]
-    small = [k for k, reading in enumerate(pipeline.readings) if reading.kind != "whole"]
-    zeros = [jnp.zeros(tables[k].shape, tables[k].dtype) for k in small]
-    zeros.append(jnp.zeros(_COUNTER_WORDS, jnp.int32))
+    tables = [_table(layout, reading, rows) for reading in pipeline.readings]
+    filled = [k for k, reading in enumerate(pipeline.readings) if not reading.is_whole]
+    initial = [*(tables[k] for k in filled), jnp.zeros(_COUNTER_WORDS, jnp.int32)]
     spares = list(fields) if rows > layout.depth or loop.length is None else []
-    inputs = [count, *fields, *operands, *(x for index in indexes.values() for x in index), *zeros]
-    results = [*tables, zeros[-1], *fields, *spares]
+    counts = [] if count is None else [count]
+    inputs = [*counts, *fields, *operands, *(x for xs in indexes.values() for x in xs), *initial]
+    results = [*tables, initial[-1], *fields, *spares]
+    row_sizes = [math.prod(table.shape[1:]) for table in tables]
     is_shared = lambda label: isinstance(label, Parameter)
-    invariants = [Invariants.of([*stage.nodes, *stage.inside], is_shared) for stage in stages]
+    invariants = [Invariants.of(stage.nodes, is_shared) for stage in stages]
 
     def emit_worker(task: native.Task) -> None:
         code, given, made = task.code, iter(task.operands), iter(task.results)
         take = lambda source, like: [next(source) for _ in like]
-        steps = next(given).load_index().max(0)
+        steps = code.int(rows) if count is None else next(given).load_index().max(0)
         steps = steps if loop.length is None else steps.min(rows)
         first, tabled = take(given, fields), take(given, operands)
         indexed = {p: sparse.PointIndex(*take(given, index)) for p, index in indexes.items()}
         readings, counters = take(made, tables), next(made).viewed_as("i8")
         last, spare = take(made, fields), take(made, spares)
         with code.when(task.index.equals(0)):
-            for table, memory in zip(tables, readings):
-                unused = (rows - steps) * table.shape[1] * table.dtype.itemsize
-                code.zero_bytes((memory + steps * table.shape[1]).pointer, unused)
-        code.zero_bytes((task.scratch + layout.offsets[None]).pointer, layout.zero_bytes)
+            for reading, size, memory in zip(pipeline.readings, row_sizes, readings):
+                if reading.is_whole:
+                    unused = (rows - steps) * size * memory.dtype.itemsize
+                    code.zero_bytes((memory + steps * size).pointer, unused)
         passes = ((steps + (layout.depth - 1)) // layout.depth).max(1)
 
         with code.forever() as leave_unless:
@@ -88,9 +86,9 @@ def run(
                 before,
                 _either(ends_in_results, last, spare or last),
                 tabled,
-                [math.prod(x.shape[1:]) for x in operands],
                 indexed,
                 readings,
+                row_sizes,
                 rows,
                 steps - 1 - start if loop.reverse else start,
                 -1 if loop.reverse else 1,
@@ -107,24 +105,30 @@ def run(
         tasks=min(layout.tiles, host.cores()),
         scratch_bytes=layout.scratch_bytes
         + layout.depth * sum(x.scratch_bytes for x in invariants),
-        aliases=dict(enumerate([*small, len(tables)], len(inputs) - len(zeros))),
+        aliases=dict(enumerate([*filled, len(tables)], len(inputs) - len(initial))),
         may_be_long=loop.length is None or rows * math.prod(geometry.shape) > _BRIEF_UPDATES,
     )
-    readings = [_reduced(layout, *pair) for pair in zip(pipeline.readings, outputs)]
+    readings = [_finished(*pair, count) for pair in zip(pipeline.readings, outputs)]
     return outputs[len(tables) + 1 :][: len(fields)], readings
 
 
-def _row_size(layout: Layout, reading: Reading) -> int:
-    if reading.points is not None:
-        return reading.points.count
-    return layout.tiles if reading.kind == "total" else math.prod(layout.geometry.shape)
+def _table(layout: Layout, reading: Reading, rows: int) -> Any:
+    """What the code starts with, or only its type if the code writes all of it."""
+    if reading.op:
+        return reductions.start(layout, reading, rows)
+    if reading.points:
+        return jnp.zeros((rows, reading.points[0].count), reading.array.dtype)
+    return jax.ShapeDtypeStruct((rows, *reading.array.shape), reading.array.dtype)
 
 
-def _reduced(layout: Layout, reading: Reading, table: Any) -> Any:
-    if reading.kind != "total":
+def _finished(reading: Reading, table: Any, count: Any) -> Any:
+    if not reading.op:
         return table
-    kept = math.prod(layout.geometry.shape[: reading.kept])
-    return table.reshape(len(table), kept, -1).sum(-1, dtype=table.dtype)
+    rows = reductions.finish(reading, table)
+    if count is None or reading.op == "add":
+        return rows
+    is_run = jax.lax.broadcasted_iota(jnp.int32, rows.shape, 0) < count
+    return jax.lax.select(is_run, rows, jnp.zeros_like(rows))
 
 
 def _either(condition: Int, chosen: Sequence[Memory], otherwise: Sequence[Memory]) -> list[Memory]:

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil.lowering.llvm.builder import Int
-from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.wavefront.layout import LINE
 from jaxstencil.lowering.llvm.wavefront.tile import Cell, Tile
-from jaxstencil.lowering.llvm.wavefront.transfers import row_of
+from jaxstencil.lowering.llvm.wavefront.transfers import View
 
 _LINES_PER_TRIP = 4
 
@@ -22,20 +21,20 @@ _LINES_PER_TRIP = 4
 class Upcoming:
     """`lines` cache lines from cell `start`, in each row of slice `row` of an array on the grid."""
 
-    array: Memory
+    view: View
     row: Int
     start: Int
     lines: int
     for_writing: bool
 
     @classmethod
-    def of(cls, array: Memory, row: Int, start: Int, cells: int, for_writing: bool) -> Upcoming:
-        return cls(array, row, start, cells * array.dtype.itemsize // LINE + 1, for_writing)
+    def of(cls, view: View, row: Int, start: Int, cells: int, for_writing: bool) -> Upcoming:
+        return cls(view, row, start, cells * view.array.dtype.itemsize // LINE + 1, for_writing)
 
     def share(self, level: Int, depth: int) -> Upcoming:
         """One level's part, of a slice that is moved once in a tick."""
         lines = ceil_div(self.lines, depth)
-        start = self.start + level * (lines * LINE // self.array.dtype.itemsize)
+        start = self.start + level * (lines * LINE // self.view.array.dtype.itemsize)
         return dataclasses.replace(self, start=start, lines=lines)
 
 
@@ -45,7 +44,7 @@ def fetch_rows(tile: Tile, slices: Sequence[Upcoming], index: Cell) -> None:
     for each in slices:
         assert geometry.stream is not None
         where = {**index, geometry.stream: each.row}
-        row = row_of(tile, each.array, range(len(geometry.shape)), where) + each.start
+        row = each.view.row(tile, where) + each.view.offset(each.start)
         together = min(each.lines, _LINES_PER_TRIP)
         with tile.code.loop(0, each.lines * LINE, together * LINE) as x:
             for k in range(together):

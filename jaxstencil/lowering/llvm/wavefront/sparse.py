@@ -1,4 +1,4 @@
-"""Sources and readings that touch a few cells of a slice, or reduce it to a number."""
+"""Sources and readings that touch a few cells of a slice."""
 
 from __future__ import annotations
 
@@ -59,14 +59,3 @@ class PointIndex:
 def write(op: str, target: Memory, source: Memory) -> None:
     value = source.load_scalar()
     target.store_scalar(value if op == "set" else target.combined(op, target.load_scalar(), value))
-
-
-def add_total(tile: Tile, memory: Memory, where: Cell, total: Memory) -> None:
-    """Add the tile's own cells of a slice to `total`."""
-    code, geometry = tile.code, tile.layout.geometry
-    lanes, (start, stop) = geometry.lanes, tile.owned[geometry.last]
-    sums = code.variable(code.constant(0, memory.dtype, lanes))
-    with tile.rows(tile.owned, where) as index, code.loop(start, stop, lanes) as x:
-        vector = (tile.at(memory, index) + x).load(lanes, code.lanes_between(None, stop - x, lanes))
-        sums.set(memory.combined("add", sums.get(), vector))
-    total.add_lanes(sums.get())

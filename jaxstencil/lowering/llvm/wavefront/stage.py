@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -10,35 +11,39 @@ from typing import Any
 from llvmlite import ir
 
 from jaxstencil._base.sizes import round_up
-from jaxstencil._ir.kernel import Point, Position, Within
-from jaxstencil._ir.pipeline import Cell, Field, nodes_of
-from jaxstencil._ir.program import BOOL, Node, labels
+from jaxstencil._compiler.pipeline.versions import Version
+from jaxstencil._ir.pipeline import Below, Cell, Coordinate, Field, cells_read, nodes_of
+from jaxstencil._ir.program import Node
 from jaxstencil.lowering.llvm import host
 from jaxstencil.lowering.llvm.builder import I32, Int
-from jaxstencil.lowering.llvm.emit import emit
+from jaxstencil.lowering.llvm.emit import check_size, emit
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.wavefront.layout import Geometry
 from jaxstencil.lowering.llvm.wavefront.tile import Box, Tile
 
+# Past this many operations, a version must save a good share of them to be worth compiling.
+_FEW_OPERATIONS, _LEAST_SAVING = 100, 0.2
+
 
 class Stage:
-    """`inside` is what `nodes` simplify to within the ranges `interior`, where every test holds."""
+    """Its code has up to three versions: for the `inside`, for the `row_ends`, and `anywhere`."""
 
     def __init__(self, geometry: Geometry, fields: list[Field]):
-        self.fields, self.nodes = fields, nodes_of(fields)
-        program = geometry.pipeline.program
-        points = [label for label in labels(self.nodes) if isinstance(label, Point)]
-        tests = [point for point in points if isinstance(point.read, Within)]
-        true = program.constant(True, BOOL)
-        self.inside = program.substitute(self.nodes, {program.input(p, BOOL): true for p in tests})
-        self.interior: dict[int, tuple[int, int]] = {}
-        for test in (point.read for point in tests if isinstance(point.read, Within)):
-            (span,) = test.spans
-            low, high = self.interior.get(span.axis, (0, geometry.shape[span.axis]))
-            self.interior[span.axis] = (
-                max(low, test.low - span.start),
-                min(high, test.high - span.start),
-            )
+        self.fields, program, box = fields, geometry.pipeline.program, fields[0].box
+        self.anywhere = Version(nodes_of(fields), {})
+        self.row_ends = self.anywhere.settled(program, box, range(geometry.last))
+        self.inside = self.row_ends.settled(program, box, [geometry.last])
+        if not _is_worth_compiling(self.inside, self.anywhere):
+            self.inside = self.anywhere
+        if geometry.last not in self.inside.ranges or not _is_worth_compiling(
+            self.row_ends, self.anywhere
+        ):
+            self.row_ends = self.anywhere
+        self.operations = check_size(self.inside.nodes)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.anywhere.nodes, *self.row_ends.nodes, *self.inside.nodes]
 
     def emit(
         self,
@@ -55,66 +60,101 @@ class Stage:
         row = None if stream is None else where[stream]
         targets = [tile.slice_at(field, level, row) for field in self.fields]
         slices = {}
-        for cell in (label for label in labels(self.nodes) if isinstance(label, Cell)):
+        for cell in cells_read(self.anywhere.nodes):
             field, offset = cell.field, 0 if stream is None else cell.offsets[stream]
             if (field, offset) not in slices:
-                slices[field, offset] = tile.slice_read(
-                    field.home, level - field.delay, row, offset
-                )
+                read = None if row is None else row + offset
+                slices[field, offset] = tile.slice_at(field.home, level - field.delay, read)
         start, stop = region[last][0] & -lanes, region[last][1]
 
         with tile.rows(region, where) as index:
             before_row(index)
 
-            def vector(nodes: Sequence[Node], x: Int) -> None:
-                reader = _Reader(tile, slices, {**index, last: x})
-                store = lambda i, value: tile.at(targets[i], reader.cell).store(value)
-                emit(code, lanes, nodes, reader.read, known=known, consume=store)
+            def vectors(version: Version, first: Int, end: Int) -> None:
+                with code.loop(first, end, lanes) as x:
+                    reader = _Reader(tile, slices, {**index, last: x})
+                    store = lambda i, value: (targets[i] + reader.place).store(value)
+                    emit(code, lanes, version.nodes, reader.read, known=known, consume=store)
 
-            if not self.interior:
-                with code.loop(start, stop, lanes) as x:
-                    vector(self.nodes, x)
-                return targets
-            fast_start, fast_stop = self._interior_vectors(geometry, index, start, stop)
-            position = code.variable(start)
-            with code.forever() as leave_unless:
-                with code.when(position.get().equals(fast_start)):
-                    with code.loop(fast_start, fast_stop, lanes) as x:
-                        vector(self.inside, x)
-                    position.set(fast_stop)
-                x = position.get()
-                leave_unless(x < stop)
-                vector(self.nodes, x)
-                position.set(x + lanes)
+            self._row(tile, index, vectors, start, stop)
         return targets
 
-    def _interior_vectors(
-        self, geometry: Geometry, index: Mapping[int, Int], start: Int, stop: Int
-    ) -> tuple[Int, Int]:
-        first, end = start, (stop + (geometry.lanes - 1)) & -geometry.lanes
-        if geometry.last in self.interior:
-            low, high = self.interior[geometry.last]
-            first = first.max(round_up(low, geometry.lanes))
-            end = end.min(high // geometry.lanes * geometry.lanes).max(first)
-        tests = [
-            (index[axis] >= low) & (index[axis] < high)
-            for axis, (low, high) in self.interior.items()
-            if axis != geometry.last
-        ]
-        return first, end.where(functools.reduce(operator.and_, tests), first) if tests else end
+    def _row(
+        self, tile: Tile, index: Mapping[int, Int], vectors: Any, start: Int, stop: Int
+    ) -> None:
+        code, last = tile.code, tile.layout.geometry.last
+        if self.inside is self.anywhere:
+            return vectors(self.anywhere, start, stop)
+        low, high = self._inner_vectors(tile, start, stop)
+        with contextlib.ExitStack() as inner_rows:
+            if (is_inner := self._is_inner_row(tile, index)) is None:
+                pass
+            elif self.row_ends is self.anywhere and last in self.inside.ranges:
+                high = high.where(is_inner, low)
+            else:
+                inner, outer = inner_rows.enter_context(code.if_else(is_inner.value))
+                with outer:
+                    vectors(self.anywhere, start, stop)
+                inner_rows.enter_context(inner)
+            if last not in self.inside.ranges:
+                return vectors(self.inside, start, stop)
+            if self.operations < _FEW_OPERATIONS:
+                # With a loop of its own for each end, LLVM often knows which lanes are outside.
+                vectors(self.row_ends, start, low)
+                vectors(self.inside, low, high)
+                return vectors(self.row_ends, high, stop)
+            vectors(self.inside, low, high)
+            with code.loop(0, 2) as side:
+                is_low = side.equals(0)
+                vectors(self.row_ends, start.where(is_low, high), low.where(is_low, stop))
+
+    def _is_inner_row(self, tile: Tile, index: Mapping[int, Int]) -> Int | None:
+        def is_in(axis: int, ranges: Sequence[tuple[int, int]]) -> Int:
+            place = tile.in_grid(axis, index[axis])
+            return functools.reduce(operator.or_, ((place >= a) & (place < b) for a, b in ranges))
+
+        tests = [is_in(axis, x) for axis, x in self.inside.ranges.items() if axis in index]
+        return functools.reduce(operator.and_, tests) if tests else None
+
+    def _inner_vectors(self, tile: Tile, start: Int, stop: Int) -> tuple[Int, Int]:
+        """The part of a row that whole vectors of the inside cover. It may be empty."""
+        lanes, last = tile.layout.geometry.lanes, tile.layout.geometry.last
+        first, limit = self.fields[0].box[last]
+        low, high = self.inside.ranges.get(last, [(first, limit)])[0]
+        if not tile.layout.is_periodic(last):
+            # Lanes that are outside the stage's box hold nothing that is used.
+            low = low // lanes * lanes if low == first else low
+            high = round_up(high, lanes) if high == limit else high
+        stop = (stop + (lanes - 1)) & -lanes
+        begin = start.max(round_up(low, lanes)).min(stop).max(start)
+        return begin, stop.min(high // lanes * lanes).max(begin)
+
+
+def _is_worth_compiling(special: Version, general: Version) -> bool:
+    ours, theirs = check_size(special.nodes), check_size(general.nodes)
+    return ours < theirs and (ours < 2 * _FEW_OPERATIONS or ours < (1 - _LEAST_SAVING) * theirs)
 
 
 class _Reader:
-    """The inputs of one vector, which starts at `cell`."""
+    """The inputs of one vector, which starts at `cell`, and so at `place` in each slice."""
 
     def __init__(self, tile: Tile, slices: Mapping[Any, Memory], cell: Mapping[int, Int]):
         self.tile, self.slices, self.cell = tile, slices, cell
         self.geometry, self.code = tile.layout.geometry, tile.code
+        self.place = tile.place(cell)
         self._loaded: dict[Any, Any] = {}
+        self._starts: dict[Any, Memory] = {}
+        self._coordinates: dict[int, Int] = {}
 
     def read(self, node: Node) -> Any:
         label = node.params["label"]
-        return self._neighbour(label) if isinstance(label, Cell) else self._position(label.read)
+        if isinstance(label, Cell):
+            return self._neighbour(label)
+        assert isinstance(label, (Below, Coordinate))
+        found = self._coordinate(label.axis)
+        found = found < label.bound if isinstance(label, Below) else found
+        is_along = label.axis == self.geometry.last
+        return found.value if is_along else self.code.splat(found.value, self.geometry.lanes)
 
     def _neighbour(self, cell: Cell) -> Any:
         lanes, along = self.geometry.lanes, cell.offsets[-1]
@@ -128,21 +168,23 @@ class _Reader:
     def _load(self, cell: Cell, along: int) -> Any:
         offsets, stream = (*cell.offsets[:-1], along), self.geometry.stream
         if (cell.field, offsets) not in self._loaded:
-            start = self.slices[cell.field, 0 if stream is None else offsets[stream]]
-            memory = self.tile.at(self.tile.at(start, self.cell), dict(enumerate(offsets)))
+            if (key := (cell.field, 0 if stream is None else offsets[stream])) not in self._starts:
+                self._starts[key] = self.slices[key] + self.place
+            memory = self.tile.at(self._starts[key], dict(enumerate(offsets)))
             self._loaded[cell.field, offsets] = memory.load(self.geometry.lanes)
         return self._loaded[cell.field, offsets]
 
-    def _position(self, read: Position | Within) -> Any:
-        (span,), code, lanes = read.spans, self.code, self.geometry.lanes
-        index, is_along = self.cell[span.axis], span.axis == self.geometry.last
-        if isinstance(read, Within):
-            low, high = read.low - span.start, read.high - span.start
-            if is_along:
-                return code.lanes_between(low - index, high - index, lanes).value
-            return code.splat(((index >= low) & (index < high)).value, lanes)
-        if is_along:
-            indices = self.tile.in_grid(span.axis, index + code.lane_numbers(lanes)) + span.start
-            return code.trunc(indices.value, ir.VectorType(I32, lanes))
-        index = self.tile.in_grid(span.axis, index) + span.start
-        return code.splat(code.trunc(index.value, I32), lanes)
+    def _coordinate(self, axis: int) -> Int:
+        """As int32: a vector along the last axis, and otherwise a scalar."""
+        code, lanes = self.code, self.geometry.lanes
+        if axis not in self._coordinates:
+            place = Int(code, code.trunc(self.tile.in_grid(axis, self.cell[axis]).value, I32))
+            if axis == self.geometry.last:
+                place += Int(code, ir.VectorType(I32, lanes)(list(range(lanes))))
+                if self.tile.layout.is_periodic(axis):
+                    size = self.geometry.shape[axis]
+                    place = (
+                        place % size if size < lanes else place.where(place < size, place - size)
+                    )
+            self._coordinates[axis] = place
+        return self._coordinates[axis]

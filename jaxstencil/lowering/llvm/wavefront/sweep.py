@@ -8,14 +8,16 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from jaxstencil._ir.pipeline import Field, Operand, Points
+from jaxstencil._ir.index import Indices
+from jaxstencil._ir.pipeline import Field, Operand, Planes, Points, Reading
 from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.invariants import Invariants
 from jaxstencil.lowering.llvm.memory import Memory
-from jaxstencil.lowering.llvm.wavefront import prefetch, sparse, transfers
+from jaxstencil.lowering.llvm.wavefront import prefetch, reductions, sparse, transfers
 from jaxstencil.lowering.llvm.wavefront.layout import SHARED_CACHE
 from jaxstencil.lowering.llvm.wavefront.stage import Stage
-from jaxstencil.lowering.llvm.wavefront.tile import Box, Cell, Tile
+from jaxstencil.lowering.llvm.wavefront.tile import Box, Cell, Tile, within
+from jaxstencil.lowering.llvm.wavefront.transfers import View
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +27,9 @@ class Arrays:
     before: Sequence[Memory]
     after: Sequence[Memory]
     operands: Sequence[Memory]
-    row_sizes: Sequence[int]
     points: Mapping[Points, sparse.PointIndex]
     readings: Sequence[Memory]
+    row_sizes: Sequence[int]
     rows: int
     first_row: Int
     direction: int
@@ -37,7 +39,10 @@ class Arrays:
 
     def operand(self, operand: Operand, level: Int | int) -> Memory:
         memory = self.operands[operand.index]
-        return memory + self.row(level) * self.row_sizes[operand.index] if operand.timed else memory
+        return memory + self.row(level) * math.prod(operand.shape) if operand.timed else memory
+
+    def reading(self, k: int, level: Int | int) -> Memory:
+        return self.readings[k] + self.row(level) * self.row_sizes[k]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,26 +57,42 @@ class Sweep:
 
     def emit(self) -> None:
         tile, arrays, code = self.tile, self.arrays, self.tile.code
-        geometry = tile.layout.geometry
-        pipeline, every_axis = geometry.pipeline, range(len(geometry.shape))
-        with code.loop(0, tile.depth) as level:
+        pipeline = tile.layout.geometry.pipeline
+        with self._levels() as level:
             address = lambda label: arrays.operand(label.operand, level) + label.element
             for k, invariants in enumerate(self.invariants):
                 invariants.store(self._slots(k, level), address)
 
         with code.loop(*self._ticks()) as tick:
-            for field, array in zip(pipeline.carried, arrays.before):
-                self._load(tick, field, -field.delay, array, every_axis)
+            for field, view in self._state(arrays.before):
+                self._load(tick, field, -field.delay, view)
             for field in pipeline.loaded:
-                if field.operand is not None and field.is_fixed:
-                    self._load(tick, field, 0, arrays.operand(field.operand, 0), field.axes)
-            with code.loop(0, tile.depth) as level:
+                if field.is_fixed:
+                    self._load(tick, field, 0, self._view(field, 0))
+            with self._levels() as level:
                 for field in pipeline.loaded:
-                    if field.operand is not None and not field.is_fixed:
-                        array = arrays.operand(field.operand, level)
-                        self._load(tick, field, level, array, field.axes)
+                    if not field.is_fixed:
+                        self._load(tick, field, level, self._view(field, level))
                 for k in range(len(self.stages)):
                     self._compute(tick, k, level)
+                for k, reading in enumerate(pipeline.readings):
+                    self._read(tick, reading, level, arrays.reading(k, level))
+            for planes, array in zip(pipeline.state, arrays.after):
+                self._store(tick, planes, tile.depth, array)
+
+    def _levels(self) -> contextlib.AbstractContextManager[Int]:
+        return self.tile.code.loop(0, self.tile.depth)
+
+    def _state(self, arrays: Sequence[Memory]) -> Iterator[tuple[Field, View]]:
+        geometry = self.tile.layout.geometry
+        for planes, array in zip(geometry.pipeline.state, arrays):
+            for indices, field in planes.fields.items():
+                yield field, View(array, planes.shape, indices, geometry.last)
+
+    def _view(self, field: Field, level: Int | int) -> View:
+        assert field.operand is not None
+        array, last = self.arrays.operand(field.operand, level), self.tile.layout.geometry.last
+        return View(array, field.operand.shape, field.indices, last)
 
     def _ticks(self) -> tuple[Int | int, Int | int]:
         """At each tick, a field makes the row that is its lag behind, if it needs that row."""
@@ -85,32 +106,32 @@ class Sweep:
         return start - layout.margin(geometry.stream, 0) + min(lags), stop + latest
 
     @contextlib.contextmanager
-    def _turn(self, tick: Int, field: Field, level: Int | int) -> Iterator[tuple[Cell, Box]]:
-        """Yields the slice that is due, and the field's region, in code that runs if one is."""
+    def _turn(self, tick: Int, field: Field, level: Int | int, box: Box) -> Iterator[Cell]:
+        """Yields the field's slice that is due, in code that runs if that is in `box`."""
         tile, geometry = self.tile, self.tile.layout.geometry
-        region = tile.region(field, level)
         where = {axis: tile.owned[axis][0] for axis in geometry.outer}
-        if geometry.stream is None:
-            yield where, region
-            return
-        row = self._row_due(tick, field, level)
-        with tile.code.when(_within(row, region[geometry.stream])):
-            yield {**where, geometry.stream: row}, region
+        if geometry.stream is not None:
+            where[geometry.stream] = self._row_due(tick, field, level)
+        with contextlib.ExitStack() as conditions:
+            for axis, index in where.items():
+                conditions.enter_context(tile.code.when(within(index, box[axis])))
+            yield where
 
-    def _load(
-        self, tick: Int, field: Field, level: Int | int, array: Memory, axes: Sequence[int]
-    ) -> None:
-        with self._turn(tick, field, level) as (where, region):
-            stream = self.tile.layout.geometry.stream
-            memory = self.tile.slice_at(
-                field.home, level, None if stream is None else where[stream]
-            )
-            transfers.load(self.tile, array, axes, memory, where, region)
-            self._finish(field, level, memory, where, region)
+    def _slice(self, field: Field, level: Int | int, where: Cell) -> Memory:
+        stream = self.tile.layout.geometry.stream
+        return self.tile.slice_at(field.home, level, None if stream is None else where[stream])
+
+    def _load(self, tick: Int, field: Field, level: Int | int, view: View) -> None:
+        region = self.tile.region(field, level)
+        with self._turn(tick, field, level, region) as where:
+            memory = self._slice(field, level, where)
+            transfers.load(self.tile, view, field, memory, where, region)
+            transfers.fill_ghosts(self.tile, field.home, memory, region)
 
     def _compute(self, tick: Int, k: int, level: Int) -> None:
         tile, stage = self.tile, self.stages[k]
-        with self._turn(tick, stage.fields[0], level) as (where, region):
+        region = tile.region(stage.fields[0], level)
+        with self._turn(tick, stage.fields[0], level, region) as where:
             known = self.invariants[k].loads(self._slots(k, level), tile.layout.geometry.lanes)
             upcoming = self._upcoming(tick + 1, level) if k == 0 else []
             fetch = functools.partial(prefetch.fetch_rows, tile, upcoming)
@@ -121,7 +142,36 @@ class Sweep:
                     index = self.arrays.points[source.points]
                     with index.each(tile, memory, where, region) as (number, place):
                         sparse.write(source.op, place, values + number)
-                self._finish(field, level, memory, where, region)
+                transfers.fill_ghosts(tile, field, memory, region)
+
+    def _store(self, tick: Int, planes: Planes, step: Int, array: Memory, **how: bool) -> None:
+        """Write out what an array is at a step. A carried field is then its home, some steps back."""
+        tile = self.tile
+        for group in transfers.interleaved(planes, tile.layout.geometry.last):
+            first = next(iter(group.values()))
+            level = step - first.delay
+            with self._turn(tick, first, level, tile.own(planes.box)) as where:
+                slices = {at: self._slice(field, level, where) for at, field in group.items()}
+                transfers.store(tile, array, planes, slices, where, **how)
+
+    def _read(self, tick: Int, reading: Reading, step: Int, table: Memory) -> None:
+        tile, planes = self.tile, reading.array
+        if reading.is_whole:
+            size = math.prod(planes.shape) * planes.dtype.itemsize * self.arrays.rows
+            # A new result's pages are cleared as they are first touched, and so are in cache.
+            is_cached = size <= SHARED_CACHE or self.arrays.rows == 1
+            return self._store(tick, planes, step, table, cached=is_cached)
+        indices: Indices
+        for k, (indices, field) in enumerate(planes.fields.items()):
+            level, box = step - field.delay, tile.own(planes.box)
+            with self._turn(tick, field, level, box) as where:
+                memory = self._slice(field, level, where)
+                if reading.op:
+                    reductions.accumulate(tile, reading, indices, memory, where, table)
+                    continue
+                index = self.arrays.points[reading.points[k]]
+                with index.each(tile, memory, where, box) as (number, place):
+                    sparse.write("set", table + number, place)
 
     def _upcoming(self, tick: Int, level: Int) -> list[prefetch.Upcoming]:
         """What this level fetches, of the slices that `tick` will move."""
@@ -129,67 +179,31 @@ class Sweep:
         # Rings that are far from the core already use all the requests that it can have in flight.
         if geometry.stream is None or geometry.is_cached or not tile.layout.is_near:
             return []
+        margins = sum(tile.layout.margin(geometry.last, side) for side in (0, 1))
+        found: list[prefetch.Upcoming] = []
 
-        def moved(array: Memory, field: Field, at: Int | int, is_stored: bool) -> prefetch.Upcoming:
-            box = tile.owned if is_stored else tile.region(field, at)
-            margins = [tile.layout.margin(geometry.last, side) for side in (0, 1) if not is_stored]
-            row, cells = self._row_due(tick, field, at), tile.layout.tile[-1] + sum(margins)
-            return prefetch.Upcoming.of(array, row, box[geometry.last][0], cells, is_stored)
+        def add(view: View, field: Field, at: Int | int, *, is_stored: bool = False) -> None:
+            if view.step == 1 and view.follows == len(geometry.shape):
+                start = (tile.owned if is_stored else tile.region(field, at))[geometry.last][0]
+                cells = tile.layout.tile[-1] + margins * (not is_stored)
+                whole = prefetch.Upcoming.of(
+                    view, self._row_due(tick, field, at), start, cells, is_stored
+                )
+                is_each_level = field.operand is not None and field.operand.timed
+                found.append(whole if is_each_level else whole.share(level, tile.layout.depth))
 
-        once: list[prefetch.Upcoming] = []
-        each_level: list[prefetch.Upcoming] = []
-        for field, before, after in zip(geometry.pipeline.carried, arrays.before, arrays.after):
-            once.append(moved(before, field, -field.delay, False))
-            once.append(moved(after, field, tile.depth - field.delay, True))
+        for (field, before), (_, after) in zip(*map(self._state, (arrays.before, arrays.after))):
+            add(before, field, -field.delay)
+            add(after, field, tile.depth - field.delay, is_stored=True)
         for field in geometry.pipeline.loaded:
-            if field.operand is not None and len(field.axes) == len(geometry.shape):
-                at = 0 if field.is_fixed else level
-                upcoming = moved(arrays.operand(field.operand, level), field, at, False)
-                (once if field.is_fixed else each_level).append(upcoming)
-        return [*(upcoming.share(level, tile.layout.depth) for upcoming in once), *each_level]
+            at = 0 if field.is_fixed else level
+            add(self._view(field, at), field, at)
+        return found
 
     def _row_due(self, tick: Int, field: Field, level: Int | int) -> Int:
         geometry = self.tile.layout.geometry
         return tick - level * geometry.lag_per_step - geometry.lag(field.home)
 
-    def _finish(
-        self, field: Field, level: Int | int, memory: Memory, where: Cell, region: Box
-    ) -> None:
-        """Make a new slice ready for its readers, and hand out the tile's own part of it."""
-        tile, code, geometry = self.tile, self.tile.code, self.tile.layout.geometry
-        transfers.fill_ghosts(tile, field.home, memory, tile.wanted(field, level), region)
-        with contextlib.ExitStack() as conditions:
-            if geometry.stream is not None:
-                is_owned = _within(where[geometry.stream], tile.owned[geometry.stream])
-                conditions.enter_context(code.when(is_owned))
-            for carried, array in zip(geometry.pipeline.carried, self.arrays.after):
-                if carried.home is field.home and carried.delay >= field.delay:
-                    with code.when(tile.depth.equals(level + carried.delay)):
-                        transfers.store(tile, memory, array, where)
-            for k, reading in enumerate(geometry.pipeline.readings):
-                if reading.field.home is field.home and reading.field.delay >= field.delay:
-                    step = code.int(level + reading.field.delay)
-                    with code.when(step < tile.depth):
-                        self._read(k, self.arrays.row(step), memory, where)
-
-    def _read(self, k: int, row: Int, memory: Memory, where: Cell) -> None:
-        tile, table = self.tile, self.arrays.readings[k]
-        reading = tile.layout.geometry.pipeline.readings[k]
-        if reading.points is not None:
-            index = self.arrays.points[reading.points]
-            with index.each(tile, memory, where, tile.owned) as (number, place):
-                sparse.write("set", table + row * reading.points.count + number, place)
-        elif reading.kind == "total":
-            sparse.add_total(tile, memory, where, table + row * tile.layout.tiles + tile.number)
-        else:
-            cells = math.prod(tile.layout.geometry.shape)
-            is_small = cells * self.arrays.rows * table.dtype.itemsize <= SHARED_CACHE
-            transfers.store(tile, memory, table + row * cells, where, cached=is_small)
-
     def _slots(self, k: int, level: Int) -> Memory:
         sizes = [invariants.scratch_bytes for invariants in self.invariants]
         return self.slots + level * sum(sizes) + sum(sizes[:k])
-
-
-def _within(index: Int, ends: tuple[Int, Int]) -> Int:
-    return (index >= ends[0]) & (index < ends[1])

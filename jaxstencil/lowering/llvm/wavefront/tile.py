@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from jaxstencil._ir.pipeline import Field
-from jaxstencil.lowering.llvm.boundary import has_source, source_index
 from jaxstencil.lowering.llvm.builder import Code, Int
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.wavefront.layout import Layout
@@ -22,41 +22,42 @@ Cell = Mapping[int, Int]
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """It owns the cells in `owned`, and takes them `depth` steps on."""
+    """It owns the cells in `owned`, and takes them `depth` steps on. `numbers` count tiles."""
 
     code: Code
     layout: Layout
     scratch: Memory
-    number: Int
+    numbers: Sequence[Int]
     owned: Box
     depth: Int
 
     @classmethod
     def numbered(cls, layout: Layout, scratch: Memory, number: Int, depth: Int) -> Tile:
         code, owned = scratch.code, {}
-        for axis, index in enumerate(code.unravel(number, layout.counts)):
+        for axis, index in enumerate(numbers := code.unravel(number, layout.counts)):
             size, length = layout.geometry.shape[axis], layout.tile[axis]
             start = code.int(0) if layout.counts[axis] == 1 else index * length
             owned[axis] = start, (start + length).min(size)
-        return cls(code, layout, scratch, number, owned, depth)
+        return cls(code, layout, scratch, numbers, owned, depth)
 
-    def wanted(self, field: Field, level: Int | int) -> Box:
-        """The cells of a field that later stages need, some of which may be outside the grid."""
-        box = {}
-        for axis, (start, stop) in self.owned.items():
-            margins = [self._margin(field, level, axis, side) for side in (0, 1)]
-            box[axis] = start - margins[0], stop + margins[1]
-        return box
+    def own(self, box: Sequence[tuple[int, int]]) -> Box:
+        return {axis: self._clipped(ends, axis, box) for axis, ends in self.owned.items()}
 
     def region(self, field: Field, level: Int | int) -> Box:
-        """The cells of a field that are computed or loaded."""
-        shape = self.layout.geometry.shape
-        return {
-            axis: ends
-            if self.layout.is_periodic(axis)
-            else (ends[0].max(0), ends[1].min(shape[axis]))
-            for axis, ends in self.wanted(field, level).items()
-        }
+        """The cells of a field that later stages need."""
+        region = {}
+        for axis, (start, stop) in self.owned.items():
+            margins = [self._margin(field, level, axis, side) for side in (0, 1)]
+            ends = start - margins[0], stop + margins[1]
+            if not self.layout.is_periodic(axis):
+                ends = ends[0].max(field.box[axis][0]), ends[1].min(field.box[axis][1])
+            region[axis] = ends
+        return region
+
+    def _clipped(self, ends: tuple[Int, Int], axis: int, box: Any) -> tuple[Int, Int]:
+        low, high = box[axis]
+        is_all = (low, high) == (0, self.layout.geometry.shape[axis])
+        return ends if is_all else (ends[0].max(low), ends[1].min(high))
 
     def _margin(self, field: Field, level: Int | int, axis: int, side: int) -> Int | int:
         skew = self.layout.geometry.skews[axis, side]
@@ -83,20 +84,6 @@ class Tile:
             start += self.code.int(slot) * layout.slice_bytes(home.dtype.itemsize)
         return self._from_origin(start, home)
 
-    def slice_read(self, home: Field, level: Int | int, row: Int | None, offset: int) -> Memory:
-        """The slice `offset` rows on, by the field's rule if that is past the end of the stream."""
-        stream = self.layout.geometry.stream
-        if row is None or stream is None or not offset or self.layout.is_periodic(stream):
-            return self.slice_at(home, level, None if row is None else row + offset)
-        size, rules = self.layout.geometry.shape[stream], (home.rules[stream, offset > 0],) * 2
-        found = self.slice_at(home, level, source_index(row + offset, size, rules))
-        present = has_source(row + offset, size, rules, (offset, size - 1 + offset))
-        if present is None:
-            return found
-        zeros = self._from_origin(self.scratch + self.layout.offsets[None], home)
-        pointer = self.code.select(present.value, found.pointer, zeros.pointer)
-        return dataclasses.replace(found, pointer=pointer)
-
     def _from_origin(self, start: Memory, home: Field) -> Memory:
         inner = self.layout.geometry.inner
         origin = {axis: self.layout.padding(axis, 0) - self.owned[axis][0] for axis in inner}
@@ -104,9 +91,12 @@ class Tile:
 
     def at(self, memory: Memory, cell: Mapping[int, Int | int]) -> Memory:
         """Move a pointer within a slice, along those of its axes that `cell` has."""
-        for axis in self.layout.geometry.inner:
-            memory += cell.get(axis, 0) * self.layout.stride(axis)
-        return memory
+        return memory + self.place(cell)
+
+    def place(self, cell: Mapping[int, Int | int]) -> Int | int:
+        return sum(
+            cell.get(axis, 0) * self.layout.stride(axis) for axis in self.layout.geometry.inner
+        )
 
     @contextlib.contextmanager
     def each(self, box: Box, axes: Sequence[int], start: Cell) -> Iterator[dict[int, Int]]:
@@ -119,3 +109,7 @@ class Tile:
 
     def rows(self, box: Box, start: Cell) -> contextlib.AbstractContextManager[dict[int, Int]]:
         return self.each(box, self.layout.geometry.inner[:-1], start)
+
+
+def within(index: Int, ends: tuple[Any, Any]) -> Int:
+    return (index >= ends[0]) & (index < ends[1])

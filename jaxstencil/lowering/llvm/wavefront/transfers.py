@@ -2,121 +2,210 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from jaxstencil._ir.pipeline import Field
+from jaxstencil._ir.index import Index, Indices
+from jaxstencil._ir.pipeline import Field, Planes
 from jaxstencil.lowering.llvm import host
-from jaxstencil.lowering.llvm.boundary import Line, source_index
-from jaxstencil.lowering.llvm.builder import I1, I32, I64, Int
-from jaxstencil.lowering.llvm.memory import Memory
+from jaxstencil.lowering.llvm.boundary import Line
+from jaxstencil.lowering.llvm.builder import I32, I64, Int
+from jaxstencil.lowering.llvm.memory import Memory, store_interleaved
 from jaxstencil.lowering.llvm.wavefront.layout import LINE
-from jaxstencil.lowering.llvm.wavefront.tile import Box, Cell, Tile
+from jaxstencil.lowering.llvm.wavefront.tile import Box, Cell, Tile, within
+
+# More channels than this are moved one element at a time, which takes much less code.
+_MOST_SHUFFLED = 12
 
 
-def load(
-    tile: Tile, array: Memory, axes: Sequence[int], target: Memory, where: Cell, region: Box
-) -> None:
-    """Fill a slice from an array that has only the grid's `axes`."""
-    code, geometry = tile.code, tile.layout.geometry
-    start, stop = region[geometry.last]
-    with tile.rows(region, where) as index:
-        source, row = row_of(tile, array, axes, index), tile.at(target, index)
-        if geometry.last not in axes:
-            value = source.load(geometry.lanes, step=0)
-            with code.loop(start & -geometry.lanes, stop, geometry.lanes) as x:
-                (row + x).store(value)
-        elif not tile.layout.is_periodic(geometry.last):
-            _copy(row + start, source + start, stop - start)
+class View:
+    """`array[indices]` for the cells of a grid, where `array` is dense and has this `shape`."""
+
+    def __init__(self, array: Memory, shape: Sequence[int], indices: Indices, last: int):
+        self.array = array
+        pairs = [(index, math.prod(shape[dim + 1 :])) for dim, index in enumerate(indices)]
+        self.follows = sum(index.axis is not None for index in indices)
+        self._others = [pair for pair in pairs if pair[0].axis != last]
+        along = [pair for pair in pairs if pair[0].axis == last]
+        self.along, self.pitch = along[0] if along else (Index.fixed(0), 0)
+
+    @property
+    def step(self) -> int | None:
+        """The elements from one cell of a row to the next, if that is always the same."""
+        return self.along.stride * self.pitch if self.along.divisor == 1 else None
+
+    def row(self, tile: Tile, cell: Cell) -> Memory:
+        memory = self.array + sum(i.offset * p for i, p in self._others if i.axis is None)
+        for index, pitch in self._others:
+            if index.axis is not None:
+                memory += _at(index, tile.in_grid(index.axis, cell[index.axis])) * pitch
+        return memory
+
+    def offset(self, x: Int) -> Int:
+        return _at(self.along, x) * self.pitch
+
+
+def _at(index: Index, cell: Int) -> Int:
+    """Within a field's box the index is not negative, so truncating is right."""
+    return (cell * index.stride + index.offset) // index.divisor
+
+
+def load(tile: Tile, view: View, field: Field, target: Memory, where: Cell, region: Box) -> None:
+    """Fill a slice from an array, at those cells of `region` that are in the field's box."""
+    code, layout = tile.code, tile.layout
+    last, shape = layout.geometry.last, layout.geometry.shape
+    start, stop = region[last]
+    with tile.rows(region, where) as index, contextlib.ExitStack() as conditions:
+        for axis, place in index.items():
+            if layout.is_periodic(axis) and field.box[axis] != (0, shape[axis]):
+                conditions.enter_context(
+                    code.when(within(tile.in_grid(axis, place), field.box[axis]))
+                )
+        source, row = view.row(tile, index), tile.at(target, index)
+        if not layout.is_periodic(last):
+            _load_run(tile, view, source, row, start, stop)
+            return
+        low, high = field.box[last]
+        with code.loop(start - start.modulo(shape[last]), stop, shape[last]) as turn:
+            ends = (start - turn).max(low), (stop - turn).min(high)
+            _load_run(tile, view, source, row + turn, *ends)
+
+
+def _load_run(tile: Tile, view: View, source: Memory, row: Memory, start: Int, stop: Int) -> None:
+    code, lanes, step, along = tile.code, tile.layout.geometry.lanes, view.step, view.along
+    if step == 1:
+        return _copy(row + start, source + view.offset(start), stop - start)
+
+    def vector(x: Int) -> None:
+        first = source + view.offset(x)
+        if step is not None:
+            value = first.load(lanes, step=step, widest_shuffled=_MOST_SHUFFLED)
+        elif (along.stride, along.divisor, view.pitch) == (1, 2, 1):
+            # Whether a vector starts with the first or the second copy of an element.
+            is_late = ((x + along.offset) & 1).equals(1)
+            halves = (
+                first.load(lanes // 2),
+                (first + code.int(1).where(is_late, 0)).load(lanes // 2),
+            )
+            picks = [k // 2 + k % 2 * lanes // 2 for k in range(lanes)]
+            value = code.shuffle(*halves, picks)
         else:
-            size, position = geometry.shape[-1], code.variable(start)
-            with code.forever() as leave_unless:
-                x = position.get()
-                leave_unless(x < stop)
-                length = (size - x.modulo(size)).min(stop - x)
-                _copy(row + x, source + x.modulo(size), length)
-                position.set(x + length)
+            value = source.gather(view.offset(x + code.lane_numbers(lanes)))
+        (row + x).store(value)
+
+    scalar = lambda x: (row + x).store_scalar((source + view.offset(x)).load_scalar())
+    _cover(start, stop, lanes, vector, scalar)
 
 
-def store(tile: Tile, source: Memory, array: Memory, where: Cell, *, cached: bool = True) -> None:
-    """Write the tile's own cells of a slice to an array of the grid's shape."""
-    copy = _copy if cached else _copy_past_cache
-    geometry = tile.layout.geometry
-    start, stop = tile.owned[geometry.last]
-    with tile.rows(tile.owned, where) as index:
-        target = row_of(tile, array, range(len(geometry.shape)), index)
-        copy(target + start, tile.at(source, index) + start, stop - start)
+def store(
+    tile: Tile,
+    array: Memory,
+    planes: Planes,
+    slices: Mapping[Indices, Memory],
+    where: Cell,
+    *,
+    cached: bool = True,
+) -> None:
+    """Write the tile's own cells of some planes. Those that are interleaved must come together."""
+    geometry, box = tile.layout.geometry, tile.own(planes.box)
+    (start, stop), lanes = box[geometry.last], geometry.lanes
+    view = View(array, planes.shape, next(iter(slices)), geometry.last)
+    with tile.rows(box, where) as index:
+        target, rows = view.row(tile, index), [tile.at(x, index) for x in slices.values()]
+        if len(rows) == 1:
+            copy = _copy if cached else _copy_past_cache
+            return copy(target + view.offset(start), rows[0] + start, stop - start)
+
+        def vector(x: Int) -> None:
+            store_interleaved(target + view.offset(x), [(row + x).load(lanes) for row in rows])
+
+        def scalar(x: Int) -> None:
+            cell = target + view.offset(x)
+            for k, row in enumerate(rows):
+                (cell + k).store_scalar((row + x).load_scalar())
+
+        _cover(start, stop, lanes, vector if len(rows) <= _MOST_SHUFFLED else None, scalar)
 
 
-def row_of(tile: Tile, array: Memory, axes: Sequence[int], index: Mapping[int, Int]) -> Memory:
-    sizes = [tile.layout.geometry.shape[axis] for axis in axes]
-    for k, axis in enumerate(axes):
-        if axis in index:
-            array += tile.in_grid(axis, index[axis]) * math.prod(sizes[k + 1 :])
-    return array
+def interleaved(planes: Planes, last: int) -> list[dict[Indices, Field]]:
+    """The planes in groups that differ only in the channels that follow the grid's last axis."""
+    groups: dict[Indices, dict[Indices, Field]] = collections.defaultdict(dict)
+    for indices, field in planes.fields.items():
+        groups[indices[: planes.dimension(last)]][indices] = field
+    return list(groups.values())
 
 
-def fill_ghosts(tile: Tile, home: Field, memory: Memory, wanted: Box, region: Box) -> None:
-    """The last axis goes first, so that the rows copied for the other axes have their corners."""
+def fill_ghosts(tile: Tile, home: Field, memory: Memory, region: Box) -> None:
+    """Where a slice spans an axis that wraps, copy the cells at each end to beyond the other.
+
+    The last axis goes first, so that the rows copied for the other axes have their corners.
+    """
     layout, geometry = tile.layout, tile.layout.geometry
     for k, axis in reversed(list(enumerate(geometry.inner))):
-        for side in (0, 1):
-            if (axis, side) not in home.rules or layout.is_periodic(axis):
-                continue
-            size, width = geometry.shape[axis], geometry.ghosts.get((home, axis), 0)
-            ghosts = range(size, size + width) if side else range(-width, 0)
-            crosses = wanted[axis][1] > size if side else wanted[axis][0] < 0
-            with (
-                tile.code.when(Int(tile.code, I1(1)) if layout.is_whole(axis) else crosses),
-                tile.each(region, geometry.inner[:k], {}) as index,
-            ):
-                fill = _fill_row_ends if axis == geometry.last else _fill_rows
-                fill(tile, tile.at(memory, index), axis, ghosts, home.rules[axis, side])
+        for side in (0, 1) if axis in geometry.wraps and layout.is_whole(axis) else ():
+            if width := geometry.ghosts.get((home, axis, side)):
+                size = geometry.shape[axis]
+                with tile.each(region, geometry.inner[:k], {}) as index:
+                    fill = _fill_row_ends if axis == geometry.last else _fill_rows
+                    ghosts = range(size, size + width) if side else range(-width, 0)
+                    fill(tile, tile.at(memory, index), axis, ghosts)
 
 
-def _fill_row_ends(tile: Tile, row: Memory, axis: int, ghosts: range, rule: str) -> None:
+def _fill_row_ends(tile: Tile, row: Memory, axis: int, ghosts: range) -> None:
     code, lanes = tile.code, tile.layout.geometry.lanes
     size = tile.layout.geometry.shape[axis]
-    line = Line(row, size, (rule, rule), (min(ghosts.start, 0), max(ghosts.stop, size) - 1))
+    line = Line(row, size, ("wrap", "wrap"), (min(ghosts.start, 0), max(ghosts.stop, size) - 1))
     # Rows are padded by whole vectors, and what lands beyond the ghosts is never used.
     for first in range(
         ghosts.start // lanes * lanes if ghosts.start < 0 else size, ghosts.stop, lanes
     ):
         mask = code.lanes_between(ghosts.start - first, ghosts.stop - first, lanes)
-        zeros = code.constant(0, row.dtype, lanes)
-        (row + first).store(zeros if rule == "zero" else line.load(code.int(first), lanes, mask))
+        (row + first).store(line.load(code.int(first), lanes, mask))
 
 
-def _fill_rows(tile: Tile, memory: Memory, axis: int, ghosts: range, rule: str) -> None:
+def _fill_rows(tile: Tile, memory: Memory, axis: int, ghosts: range) -> None:
     layout = tile.layout
     later = [later for later in layout.geometry.inner if later > axis]
     memory = tile.at(memory, {a: tile.owned[a][0] - layout.padding(a, 0) for a in later})
-    with tile.code.loop(ghosts.start, ghosts.stop) as ghost:
-        target = tile.at(memory, {axis: ghost})
-        if rule == "zero":
-            tile.code.zero_bytes(target.pointer, layout.stride(axis) * memory.dtype.itemsize)
-        else:
-            source = source_index(ghost, layout.geometry.shape[axis], (rule, rule))
-            _copy(target, tile.at(memory, {axis: source}), tile.code.int(layout.stride(axis)))
+    turn = layout.geometry.shape[axis] * (1 if ghosts.start < 0 else -1)
+    target, source = (tile.at(memory, {axis: ghosts.start + by}) for by in (0, turn))
+    _copy(target, source, tile.code.int(len(ghosts) * layout.stride(axis)))
+
+
+def _cover(
+    start: Int,
+    stop: Int,
+    lanes: int,
+    vector: Callable[[Int], None] | None,
+    scalar: Callable[[Int], None],
+) -> None:
+    """Visit a range by vectors, of which the last may overlap the one before, or else by cells."""
+    code = start.code
+    if vector is None:
+        with code.loop(start, stop) as x:
+            return scalar(x)
+    with code.if_else((stop - start >= lanes).value) as (vectors, scalars):
+        with vectors, code.loop(start, stop, lanes) as x:
+            vector(x.min(stop - lanes))
+        with scalars, code.loop(start, stop) as x:
+            scalar(x)
 
 
 def _copy(target: Memory, source: Memory, count: Int) -> None:
     """Rows are too short for `memcpy`, which takes long to start on some processors."""
-    code, lanes = target.code, host.target().vector_bits // 8 // target.dtype.itemsize
-    with code.if_else((count >= lanes).value) as (vectors, scalars):
-        with vectors:
-            with code.loop(0, count - lanes, lanes) as x:
-                (target + x).store((source + x).load(lanes))
-            (target + (count - lanes)).store((source + (count - lanes)).load(lanes))
-        with scalars, code.loop(0, count) as x:
-            (target + x).store_scalar((source + x).load_scalar())
+    lanes = host.target().vector_bits // 8 // target.dtype.itemsize
+    vector = lambda x: (target + x).store((source + x).load(lanes))
+    scalar = lambda x: (target + x).store_scalar((source + x).load_scalar())
+    _cover(target.code.int(0), count, lanes, vector, scalar)
 
 
 def _copy_past_cache(target: Memory, source: Memory, count: Int) -> None:
     """Whole cache lines are written without being read first, which halves their traffic."""
     code, width = target.code, host.target().vector_bits // 8
     size, target, source = (
-        count * target.dtype.itemsize,
+        count.max(0) * target.dtype.itemsize,
         *(x.viewed_as("u1") for x in (target, source)),
     )
     start = ((0 - code.int(code.ptrtoint(target.pointer, I64))) & (LINE - 1)).min(size)

@@ -1,0 +1,76 @@
+"""`explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from jaxstencil._api.arguments.checks import check_function
+from jaxstencil._api.arguments.convert import with_numpy_converted
+from jaxstencil._api.arguments.static import unwrap_static, wrap_static
+from jaxstencil._api.programs.barriers import barrier, is_small
+from jaxstencil._base import compat
+from jaxstencil._ir import jaxprs
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.jaxprs import Jaxpr
+from jaxstencil.lowering import registry
+
+_KINDS = {"fused": "kernel", "steps": "loop", "scan_along_axis": "recurrence"}
+_LOOPS = ("scan", "while")
+
+
+def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """How `fun(*args, **kwargs)` will run: each kernel, loop and recurrence, and what XLA keeps.
+
+    `fun` is any function that uses this package, or a `grad` or `vmap` of one. Nothing is run, so an
+    argument may be a `jax.ShapeDtypeStruct`. The text is for people to read, and may change.
+    """
+    check_function(fun, "fun")
+    call = with_numpy_converted(args, "args"), with_numpy_converted(kwargs, "kwargs")
+
+    def run(call: Any) -> Any:
+        args, kwargs = unwrap_static(call)
+        return wrap_static(fun(*args, **kwargs))
+
+    traced = jax.jit(run).trace(wrap_static(call))
+    with registry.collect_reports() as reports:
+        traced.lower()
+    entries = list(dict.fromkeys(map(_entry, reports)))
+    if not entries:
+        is_off = registry.first_choice(registry.default_platform()) == "xla"
+        why = '"auto" has no native code here' if is_off else _NOTHING_FOUND
+        entries = [f"nothing is compiled, so XLA runs all of it: {why}"]
+    return "\n".join([*entries, *dict.fromkeys(_left_out(traced.jaxpr))])
+
+
+def _entry(report: registry.Report) -> str:
+    name, _, rest = report.title.partition(" ")
+    lines = [f"{_KINDS.get(name, name)} {rest}: {report.backend}"]
+    lines += [note.replace("no, since", "one step at a time, since", 1) for note in report.notes]
+    lines += [f"passed over {name}: {reason}" for name, reason in report.passed_over.items()]
+    return "\n  ".join(lines)
+
+
+def _left_out(jaxpr: Jaxpr) -> Iterator[str]:
+    """Large operations outside the package's own."""
+    for eqn in jaxpr.jaxpr.eqns:
+        step = Step(eqn, tuple(Value(x.aval) for x in eqn.invars))
+        if (
+            registry.is_ours(eqn.primitive)
+            or eqn.primitive.name == "steps_tangent"
+            or is_small(step)
+        ):
+            continue
+        if inner := list(jaxprs.inner_jaxprs(eqn.params)):
+            if eqn.primitive.name in _LOOPS:
+                yield compat.located(
+                    f"left to XLA: the steps of a `{step.name}` run one at a time", eqn
+                )
+            yield from (line for each in inner for line in _left_out(each))
+        elif reason := barrier(step):
+            yield compat.located(f"left to XLA: {reason}", eqn)
+
+
+_NOTHING_FOUND = "it is not under `fuse`, or has no work on the neighbours of a grid"

@@ -1,0 +1,339 @@
+"""Walks back from a program's results, and decides where each value is computed.
+
+A value is wanted by grids, or is *due* in memory before some turn, or both. It is computed in the
+expressions that want it, or stored as a field, or written to memory by a grid, or left to XLA. What
+it needs is then wanted, or due, in its turn. Nodes are built afterwards, going forward.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from jaxstencil._base.unsupported import Unsupported
+from jaxstencil._compiler.lift.arithmetic import REDUCTIONS
+from jaxstencil._compiler.lift.lifter import Element, Lifter, replaced
+from jaxstencil._compiler.pipeline.axes import Axes
+from jaxstencil._compiler.pipeline.costs import Costs, only_moves
+from jaxstencil._compiler.pipeline.fields import Feed, Grid, Phase
+from jaxstencil._compiler.pipeline.wants import NEAR, Cluster, Want, clusters, narrowed
+from jaxstencil._ir import graph, movement
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.index import Box, Index, Indices, clipped, inside
+from jaxstencil._ir.kernel_view import kernel_of
+from jaxstencil._ir.pipeline import Field, Parameter, Planes, Reading, Source
+from jaxstencil._ir.placement import backend_name
+from jaxstencil._ir.program import Node
+
+# The turn before which a program's results are due.
+END = -1
+_MOST_WALL_CASES = 64
+# Each stage widens the margins by which tiles overlap.
+_MOST_STAGES = 12
+
+# Gives a node, once the nodes of earlier values are built.
+Later = Callable[[], Node]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """An array with fewer than `least_cells` gets no grid of its own, nor one with less work."""
+
+    backend: str
+    least_cells: int = 2
+    least_work: float = 0
+    may_decline: bool = False
+
+    @classmethod
+    def automatic(cls, backend: str) -> Options:
+        """Where XLA is as fast, it is left to do the work."""
+        return cls(backend, least_cells=4096, least_work=2, may_decline=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """XLA computes whatever the phases do not. `left` says why, unless it is small or trivial."""
+
+    phases: list[Phase]
+    left: dict[Step, str]
+
+
+class Planner:
+    def __init__(self, outputs: Sequence[Value], options: Options, known: Collection[Value] = ()):
+        """`known` values are in memory already."""
+        self.options, self.known = options, known
+        self.values = graph.ancestors(outputs)
+        self.lifter = Lifter(options.backend.removesuffix("_interpreter"))
+        self.program = self.lifter.program
+        self.axes, self.costs = Axes(self.values), Costs(self.values)
+        self.wanted: dict[Value, dict[object, Want]] = collections.defaultdict(dict)
+        self.due = dict.fromkeys(outputs, END)
+        self.left: dict[Step, str] = {}
+        self._grids: list[Grid] = []
+        self._builds: list[Callable[[], object]] = []
+        self._last_builds: list[Callable[[], object]] = []
+
+    def plan(self) -> Plan:
+        self.walk()
+        grids = sorted(self._grids, key=lambda grid: -grid.turn)
+        left = {
+            step: reason for step, reason in self.left.items() if reason and self._matters(step)
+        }
+        return Plan([grid.finish() for grid in grids if grid.readings], left)
+
+    def _matters(self, step: Step) -> bool:
+        avals = (*step.avals, *(value.aval for value in step.inputs))
+        largest = max(getattr(value.aval, "size", 0) for value in self.values)
+        return any(64 * getattr(aval, "size", 0) > largest for aval in avals)
+
+    def walk(self) -> None:
+        for value in reversed(self.values):
+            wants = list(self.wanted.pop(value, {}).values())
+            if wants or value in self.due:
+                self.place(value, wants)
+        for build in (*reversed(self._builds), *self._last_builds):
+            build()
+
+    def place(self, value: Value, wants: list[Want]) -> None:
+        if value.step is None or value in self.known or not getattr(value.aval, "size", 0):
+            return self.leave(value, wants)
+        try:
+            self.check(value.step)
+            wants = self._lifted(value, value.step, wants)
+        except Unsupported as declined:
+            self.left.setdefault(value.step, str(declined))
+            return self.leave(value, wants)
+        self.load(value, wants)
+
+    def check(self, step: Step) -> None:
+        if reason := self.costs.obstacles[step]:
+            raise Unsupported(reason)
+        if kernel_of(step) is not None:
+            asked = backend_name(step.eqn.params["backend"])
+            if asked not in ("auto", self.options.backend):
+                raise Unsupported(f"a stencil asks for backend={asked!r}")
+
+    def _lifted(self, value: Value, step: Step, wants: list[Want]) -> list[Want]:
+        """Plans the value, and returns the wants that will find it in memory."""
+        shape = value.aval.shape
+        latest = max([self.due.get(value, END), *(want.grid.turn for want in wants)])
+        if self.reduces_a_grid(step):
+            if not self._is_large(step.inputs[0]):
+                raise Unsupported("")
+            self.reduce(value, self._grid(step.inputs[0].aval.shape, latest + 1))
+            return wants
+        if (
+            value not in self.due
+            and not self.is_wasteful(value, wants)
+            and self.tried(value, wants)
+        ):
+            return []
+        if not self._deserves_a_grid(value, step):
+            # What XLA computes is not computed again, or the two might not compare equal.
+            if only_moves(step) and self.tried(value, wants):
+                self.leave(value, [])
+                return []
+            raise Unsupported("")
+        first = [want for want in wants if want.grid.turn == latest]
+        is_shallow = all(max(want.levels) < _MOST_STAGES for want in first)
+        if (
+            first
+            and is_shallow
+            and self.due.get(value, END) < latest
+            and self._can_keep(value, first)
+        ):
+            self.write(value, first[0].grid, first)
+            return [want for want in wants if want.grid.turn < latest]
+        self.write(value, self._grid(shape, latest + 1), [])
+        return wants
+
+    def reduces_a_grid(self, step: Step) -> bool:
+        if step.name not in REDUCTIONS:
+            return False
+        return not set(self.axes.grid_dims(step.inputs[0].aval.shape)).isdisjoint(
+            step.eqn.params["axes"]
+        )
+
+    def is_wasteful(self, value: Value, wants: Sequence[Want]) -> bool:
+        shape, level = value.aval.shape, max(max(want.levels) for want in wants)
+        if level >= _MOST_STAGES and value.step and not only_moves(value.step):
+            return True
+        planes = value.aval.size // math.prod(self.axes.extent(shape))
+        return self.costs.is_worth_writing(value, clusters(wants, shape), planes)
+
+    def _is_large(self, value: Value) -> bool:
+        return math.prod(self.axes.extent(value.aval.shape)) >= self.options.least_cells
+
+    def _deserves_a_grid(self, value: Value, step: Step) -> bool:
+        if step.name == "transpose":
+            order = [
+                step.eqn.params["permutation"][d] for d in self.axes.grid_dims(value.aval.shape)
+            ]
+            if order != sorted(order):
+                return False  # On its grid, every array before it would be read across its rows.
+        elif step.name in ("broadcast_in_dim", "reshape", "squeeze", *movement.UNCHANGED):
+            return False
+        return self._is_large(value) and self.costs.work[value] >= self.options.least_work
+
+    def _grid(self, shape: tuple[int, ...], turn: int) -> Grid:
+        for grid in self._grids:
+            if grid.turn == turn and self.axes.fits(shape, grid.shape):
+                return grid
+        if max(size := self.axes.grid_for(shape)) >= 2**30:
+            raise Unsupported("an axis has more than 2**30 cells")
+        self._grids.append(Grid(self.program, size, turn))
+        return self._grids[-1]
+
+    def _can_keep(self, value: Value, wants: Sequence[Want]) -> bool:
+        """Whether the grid that these are on can serve them from the planes that it writes."""
+        grid, shape = wants[0].grid, value.aval.shape
+        if any(want.grid is not grid for want in wants) or not self.axes.fits(shape, grid.shape):
+            return False
+        kept = self.planes(value, grid)
+        return len(clusters([*kept, *wants], shape)) == len(kept)
+
+    def planes(self, value: Value, grid: Grid) -> list[Want]:
+        box, planes = self.axes.planes(value.aval.shape, grid.shape)
+        return [Want(grid, indices, box, is_kept=True) for indices in planes]
+
+    def want(self, value: Value, want: Want) -> Want:
+        if (merged := self.wanted[value].setdefault(want.key, want)) is not want:
+            merged.merge(want)
+        return merged
+
+    def held(self, value: Value, kept: Sequence[Want]) -> Planes:
+        """The fields of some wants from `planes`, which are filled in once there are nodes."""
+        grid, aval = kept[0].grid, value.aval
+        array = Planes(aval.shape, aval.dtype, self.axes.planes(aval.shape, grid.shape)[0], {})
+        # Planes that are interleaved in memory are written together, so one stage must make them.
+        is_interleaved = math.prod(aval.shape[self.axes.grid_dims(aval.shape)[-1] + 1 :]) > 1
+        hold = grid.computed if is_interleaved else grid.holding
+        fields = lambda: {want.indices: hold(want.node, array.box) for want in kept}
+        self._last_builds.append(lambda: array.fields.update(fields()))
+        return array
+
+    def keep(self, value: Value, grid: Grid) -> Planes:
+        """Want all of a value that is yet to be placed."""
+        return self.held(value, [self.want(value, x) for x in self.planes(value, grid)])
+
+    def write(self, value: Value, grid: Grid, wants: Sequence[Want]) -> None:
+        self.compute(value, [*(kept := self.planes(value, grid)), *wants])
+        grid.readings[value] = Reading(self.held(value, kept))
+
+    def reduce(self, value: Value, grid: Grid) -> None:
+        assert value.step is not None
+        op, axes = REDUCTIONS[value.step.name], value.step.eqn.params["axes"]
+        grid.readings[value] = Reading(self.keep(value.step.inputs[0], grid), op=op, axes=axes)
+
+    def leave(self, value: Value, wants: Sequence[Want]) -> None:
+        """XLA computes it, before the grids that want it."""
+        self.load(value, wants)
+        turn = max([self.due.get(value, END), *(want.grid.turn for want in wants)])
+        for x in value.step.inputs if value.step and value not in self.known else ():
+            self.due[x] = max(self.due.get(x, END), turn)
+
+    def is_timed(self, value: Value) -> bool:
+        return False
+
+    def load(self, value: Value, wants: Sequence[Want]) -> None:
+        for cluster in clusters(wants, getattr(value.aval, "shape", ())):
+            grid, shape, dtype = cluster.grid, value.aval.shape, value.aval.dtype
+            operand = grid.operand(Feed((value,)), shape, timed=self.is_timed(value))
+            if any(index.axis is not None for index in cluster.indices):
+                serve(cluster, grid.loaded(operand, cluster.indices, cluster.box, dtype))
+                continue
+            element = np.ravel_multi_index([index.offset for index in cluster.indices], shape)
+            for want, _ in cluster.members:
+                want.node = self.program.input(Parameter(operand, int(element)), dtype)
+
+    def tried(self, value: Value, wants: Sequence[Want]) -> bool:
+        try:
+            self.compute(value, wants)
+        except Unsupported:
+            return False
+        return True
+
+    def compute(self, value: Value, wants: Sequence[Want]) -> None:
+        """Plan every want, or decline and plan none."""
+        found = clusters(wants, value.aval.shape)
+        levels = {x: x.level for x in found if self.costs.is_worth_storing(value, x)}
+        # Planes share most of their work, so a stage that makes some of them makes the others too.
+        for other in [x for x in levels if value.step and not only_moves(value.step)]:
+            alike = (x for x in found if x.grid is other.grid and x.box == other.box)
+            levels |= {x: other.level for x in alike if x not in levels and x.level < other.level}
+        stored = {x: self.lifter.element(value, x.indices) for x in levels}
+        members = (want for x in found if x not in levels for want, _ in x.members)
+        inline = [(want, self.lifter.element(value, want.indices)) for want in members]
+        for cluster, node in stored.items():
+            self.store(cluster, node, levels[cluster])
+        for want, node in inline:
+            built = self._resolved(node, want.grid, want.box, want.levels)
+            self._builds.append(functools.partial(_set_node, want, built))
+
+    def store(
+        self, cluster: Cluster, node: Node, level: int, sources: Sequence[Source] = ()
+    ) -> None:
+        built = self._resolved(node, cluster.grid, cluster.box, frozenset({level}))
+
+        def build() -> None:
+            field = cluster.grid.computed(built(), cluster.box, level)
+            field.sources += sources
+            serve(cluster, field)
+
+        self._builds.append(build)
+
+    def _resolved(self, node: Node, grid: Grid, box: Box, levels: frozenset[int]) -> Later:
+        """Want the elements that an expression reads."""
+        node, inputs = narrowed(self.program, node, box)
+        reads = {
+            x: self._read(label.value, Want(grid, label.indices, cells, levels))
+            for x, cells in inputs.items()
+            if isinstance(label := x.params["label"], Element)
+        }
+        return lambda: self.program.substitute([node], {x: read() for x, read in reads.items()})[0]
+
+    def _read(self, value: Value, want: Want) -> Later:
+        if (box := inside(want.box, want.indices, value.aval.shape)) is None:
+            return lambda: self.lifter.zero(value)
+        wall = next(iter(self._walls(value, want.grid, want.indices, box)), None)
+        if wall is None:
+            merged = self.want(value, dataclasses.replace(want, box=box))
+            return lambda: merged.node
+        dim, axis = wall
+        cells, cases = range(*box[axis]), []
+        for cell in cells:
+            index = Index(axis, want.indices[dim].at(cell) - cell)
+            indices, layer = replaced(want.indices, dim, index), clipped(box, axis, cell, cell + 1)
+            cases.append(self._read(value, Want(want.grid, indices, layer, want.levels)))
+        return lambda: self.lifter.piecewise(Index(axis), cells, lambda k: cases[k]())
+
+    def _walls(self, value: Value, grid: Grid, at: Indices, box: Box) -> list[tuple[int, int]]:
+        """Where a thin box repeats or mirrors a field, each layer of it just reads a neighbour.
+
+        Returns such axes of the array, each with that of the grid.
+        """
+        if not self.axes.fits(value.aval.shape, grid.shape):
+            return []
+        followed, walls, layers = {index.axis for index in at}, [], [1]
+        for axis, dim in enumerate(self.axes.grid_dims(value.aval.shape)):
+            index, thickness = at[dim], box[axis][1] - box[axis][0]
+            is_own = index.axis == axis or (index.axis is None and axis not in followed)
+            is_thin = thickness <= min(NEAR, max(grid.shape[axis] // 2, 8))
+            if is_own and is_thin and (index.stride, index.divisor) != (1, 1):
+                walls.append((dim, axis))
+                layers.append(thickness)
+        return walls if math.prod(layers) <= _MOST_WALL_CASES else []
+
+
+def serve(cluster: Cluster, field: Field) -> None:
+    for want, offsets in cluster.members:
+        want.node = cluster.grid.at(field, offsets)
+
+
+def _set_node(want: Want, built: Later) -> None:
+    want.node = built()
