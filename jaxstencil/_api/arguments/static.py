@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
+
+from jaxstencil._base import compat
 
 _TRACED = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, float, complex, np.inexact)
 
@@ -44,3 +48,23 @@ def wrap_static(tree: Any) -> Any:
 def unwrap_static(tree: Any) -> Any:
     is_static = lambda node: isinstance(node, Static)
     return jax.tree.map(lambda x: x.value if is_static(x) else x, tree, is_leaf=is_static)
+
+
+def traced_on_leaves(
+    fun: Callable[..., Any], wrapped: Any
+) -> tuple[core.ClosedJaxpr, list[Any], Any]:
+    """The jaxpr of `fun(*args, **kwargs)`, its operands, and the structure of its wrapped result.
+
+    `wrapped` is `wrap_static((args, kwargs))`. Some pytrees check their leaves, so no shape is ever
+    put in place of one.
+    """
+    (leaves, tree), found = jax.tree.flatten(wrapped), []
+
+    def flat(*leaves: Any) -> list[Any]:
+        args, kwargs = unwrap_static(jax.tree.unflatten(tree, leaves))
+        results, structure = jax.tree.flatten(wrap_static(fun(*args, **kwargs)))
+        found.append(structure)
+        return results
+
+    flat.__name__ = flat.__qualname__ = getattr(fun, "__name__", "fused")
+    return compat.make_jaxpr(flat, *leaves), leaves, found[0]

@@ -9,7 +9,7 @@ import jax
 
 from jaxstencil._api.arguments.checks import check_function
 from jaxstencil._api.arguments.convert import with_numpy_converted
-from jaxstencil._api.arguments.static import unwrap_static, wrap_static
+from jaxstencil._api.arguments.static import traced_on_leaves, wrap_static
 from jaxstencil._api.programs.barriers import barrier, is_small
 from jaxstencil._base import compat
 from jaxstencil._ir import jaxprs
@@ -29,20 +29,15 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """
     check_function(fun, "fun")
     call = with_numpy_converted(args, "args"), with_numpy_converted(kwargs, "kwargs")
-
-    def run(call: Any) -> Any:
-        args, kwargs = unwrap_static(call)
-        return wrap_static(fun(*args, **kwargs))
-
-    traced = jax.jit(run).trace(wrap_static(call))
+    jaxpr, leaves, _ = traced_on_leaves(fun, wrap_static(call))
     with registry.collect_reports() as reports:
-        traced.lower()
+        jax.jit(lambda *leaves: jaxprs.call(jaxpr, *leaves)).lower(*leaves)
     entries = list(dict.fromkeys(map(_entry, reports)))
     if not entries:
         is_off = registry.first_choice(registry.default_platform()) == "xla"
         why = '"auto" has no native code here' if is_off else _NOTHING_FOUND
         entries = [f"nothing is compiled, so XLA runs all of it: {why}"]
-    return "\n".join([*entries, *dict.fromkeys(_left_out(traced.jaxpr))])
+    return "\n".join([*entries, *dict.fromkeys(_left_out(jaxpr))])
 
 
 def _entry(report: registry.Report) -> str:

@@ -10,10 +10,9 @@ import jax
 
 from jaxstencil._api.arguments.checks import check_function
 from jaxstencil._api.arguments.convert import with_numpy_converted
-from jaxstencil._api.arguments.static import unwrap_static, wrap_static
+from jaxstencil._api.arguments.static import traced_on_leaves, unwrap_static, wrap_static
 from jaxstencil._api.programs import rewrite
 from jaxstencil._api.views.rewrite import with_views_reduced
-from jaxstencil._base import compat
 from jaxstencil._base.sizes import any_symbolic
 from jaxstencil._ir import jaxprs
 from jaxstencil.lowering import registry
@@ -39,17 +38,11 @@ def fuse(fun: Callable[..., Any] | None = None, *, backend: str = "auto") -> Any
     check_function(fun, "fun")
 
     def traced(call: Any) -> Any:
-        leaves, tree = jax.tree.flatten(call)
-
-        def flat(*leaves: Any) -> Any:
-            args, kwargs = unwrap_static(jax.tree.unflatten(tree, leaves))
-            return wrap_static(fun(*args, **kwargs))
-
-        jaxpr, shapes = compat.make_jaxpr(flat, *leaves, return_shape=True)
+        jaxpr, leaves, structure = traced_on_leaves(fun, call)
         # Every choice rests on sizes.
         if not any_symbolic(n for aval in jaxpr.in_avals for n in getattr(aval, "shape", ())):
             jaxpr = rewrite.function(with_views_reduced(jaxpr), backend)
-        return jax.tree.unflatten(jax.tree.structure(shapes), jaxprs.call(jaxpr, *leaves))
+        return jax.tree.unflatten(structure, jaxprs.call(jaxpr, *leaves))
 
     traced.__name__ = getattr(fun, "__name__", "fused")
     compiled = jax.jit(traced)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._api.arguments.static import unwrap_static, wrap_static
+from jaxstencil._api.arguments.static import traced_on_leaves, unwrap_static, wrap_static
 from jaxstencil._api.programs import loops
 from jaxstencil._api.programs.barriers import barrier, within
 from jaxstencil._api.views.program import Program
@@ -202,10 +202,8 @@ def _body(backend: str, tables: Tables, jaxpr: Jaxpr) -> Jaxpr:
 
 def _backward_rule(backend: str, rule: Callable[..., Any]) -> Callable[..., Any]:
     def fused(*args: Any) -> Any:
-        leaves, tree = jax.tree.flatten(wrap_static(args))
-        flat = lambda *xs: wrap_static(rule(*unwrap_static(jax.tree.unflatten(tree, xs))))
-        jaxpr, shapes = compat.make_jaxpr(flat, *leaves, return_shape=True)
+        jaxpr, leaves, structure = traced_on_leaves(rule, wrap_static((args, {})))
         results = jaxprs.call(_rewritten(jaxpr, backend, {}), *leaves)
-        return unwrap_static(jax.tree.unflatten(jax.tree.structure(shapes), results))
+        return unwrap_static(jax.tree.unflatten(structure, results))
 
     return fused

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._compiler.lift.lifter import MOST_CHANNELS, Lifter, register, runs
-from jaxstencil._compiler.scalar.array_ops import combine
+from jaxstencil._compiler.lift.lifter import MOST_CHANNELS, Lifter, register, replaced, runs
+from jaxstencil._compiler.scalar.array_ops import choose, combine
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.index import Index, Indices
 from jaxstencil._ir.program import Node
@@ -23,25 +23,35 @@ UPDATES = {
     **{f"scatter-{op}": op for op in ("add", "sub", "mul", "min", "max")},
 }
 _MOST_BLOCKS_IN_A_PLANE = 4
+_MOST_PICKED = 4
 
 
-def _starts(s: Lifter, starts: Sequence[Value], x: Value, sizes: Sequence[int]) -> list[int]:
+def _from_starts(
+    s: Lifter, x: Value, starts: Sequence[Value], sizes: Sequence[int], make: Callable[..., Node]
+) -> Node:
+    """`make(firsts)`, for the clamped starts. A few interleaved channels may be picked as it runs."""
     ends = [whole - part for whole, part in zip(x.aval.shape, sizes)]
-    return [min(max(int(s.known(start)), 0), end) if end else 0 for start, end in zip(starts, ends)]
+    known = lambda k: min(max(int(s.known(starts[k])), 0), ends[k]) if ends[k] else 0
+    if not (ends and 0 < ends[-1] < _MOST_PICKED and s.constants.of(starts[-1]) is None):
+        return make(list(map(known, range(len(ends)))))
+    firsts = list(map(known, range(len(ends) - 1)))
+    options = [make([*firsts, last]) for last in range(ends[-1] + 1)]
+    return choose(s.program, s.read(starts[-1], ()), options)
 
 
 @register("dynamic_slice")
-def _dynamic_slice(
-    s: Lifter, _: Value, at: Indices, x: Value, *starts: Value, **params: Any
-) -> Node:
-    return s.read(x, list(map(Index.plus, at, _starts(s, starts, x, params["slice_sizes"]))))
+def _dynamic_slice(s: Lifter, _: Value, at: Indices, x: Value, *starts: Value, **params: Any) -> Node:
+    read = lambda firsts: s.read(x, list(map(Index.plus, at, firsts)))
+    return _from_starts(s, x, starts, params["slice_sizes"], read)
 
 
 @register("dynamic_update_slice")
 def _dynamic_update(s: Lifter, _: Value, at: Indices, x: Value, new: Value, *starts: Value) -> Node:
-    sizes = new.aval.shape
-    lattice = [(start, 1, size) for start, size in zip(_starts(s, starts, x, sizes), sizes)]
-    return s.on_lattice(at, lattice, functools.partial(s.read, new), s.read(x, at))
+    def written(firsts: Sequence[int]) -> Node:
+        lattice = [(first, 1, size) for first, size in zip(firsts, new.aval.shape)]
+        return s.on_lattice(at, lattice, functools.partial(s.read, new), s.read(x, at))
+
+    return _from_starts(s, x, starts, new.aval.shape, written)
 
 
 def _start_tables(
@@ -69,6 +79,8 @@ def _gather(s: Lifter, value: Value, at: Indices, x: Value, indices: Value, **pa
     shape, batch = x.aval.shape, [i for dim, i in enumerate(at) if dim not in window_dims]
     window_axes = [a for a in range(len(shape)) if a not in (*collapsed, *batching[0])]
     window = dict(zip(window_axes, (at[dim] for dim in window_dims)))
+    if s.constants.of(indices) is None and len(indexed) == 1 and not batching[0]:
+        return _look_up(s, x, s.read(indices, [*batch, Index.fixed(0)]), window, params)
     moving = [index for index in batch if index.axis is not None]
     chosen = tuple(index.offset if index.axis is None else slice(None) for index in batch)
     key = value, *(index.offset if index.axis is None else None for index in batch)
@@ -100,6 +112,23 @@ def _gather(s: Lifter, value: Value, at: Indices, x: Value, indices: Value, **pa
         return s.piecewise(moving[dim], [run.start for run in pieces], piece)
 
     return from_axis(0, [])
+
+
+def _look_up(s: Lifter, x: Value, key: Node, window: dict[int, Index], params: Any) -> Node:
+    """An entry of a table so short that choosing among all of them beats a gather."""
+    (axis,), p = params["dimension_numbers"].start_index_map, s.program
+    count = x.aval.shape[axis] - params["slice_sizes"][axis] + 1
+    if not 0 < count <= MOST_CHANNELS or x.aval.size > MOST_CHANNELS**2:
+        raise Unsupported("its indices are not known until it runs")
+    place = [window.get(a, Index.fixed(0)) for a in range(x.aval.ndim)]
+    found = choose(p, key, [s.read(x, replaced(place, axis, place[axis].plus(k))) for k in range(count)])
+    if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return found
+    fill = params["fill_value"]
+    for relation, bound in ("ge", 0), ("lt", count):
+        is_inside = p.apply(relation, key, p.constant(bound, key.dtype))
+        found = p.select(is_inside, found, p.constant(0 if fill is None else fill, found.dtype))
+    return found
 
 
 class _Block(NamedTuple):

@@ -62,7 +62,7 @@ class Geometry:
         """What a pass reads of the state and writes back, what it only reads, and what each step
         reads from a table or writes to one."""
         pipeline = self.pipeline
-        whole = [f for f in pipeline.loaded if _is_whole(f, self.shape)]
+        whole = [f for f in pipeline.loaded if is_most_of(f, self.shape)]
         tabled = [field for field in whole if not field.is_fixed]
         tabled += [f for x in pipeline.readings if x.is_whole for f in x.array.fields.values()]
         size = lambda fields: sum(field.dtype.itemsize for field in fields)
@@ -104,9 +104,10 @@ class Geometry:
         return 1 if home.is_fixed else depth + self.levels_carried.get(home, 0)
 
 
-def _is_whole(field: Field, shape: tuple[int, ...]) -> bool:
-    followed = sum(index.axis is not None for index in field.indices)
-    return followed == len(shape) and 2 * volume(field.box) > math.prod(shape)
+def is_most_of(field: Field, shape: tuple[int, ...]) -> bool:
+    """Whether it has values of its own at most cells of the grid."""
+    is_spread = field.operand and sum(i.axis is not None for i in field.indices) < len(shape)
+    return not is_spread and 2 * volume(field.box) > math.prod(shape)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,11 @@ Otherwise a tile would wait for memory and compute in turn, and never do both at
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil.lowering.llvm.builder import Int
+from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.wavefront.layout import LINE
 from jaxstencil.lowering.llvm.wavefront.tile import Cell, Tile
 from jaxstencil.lowering.llvm.wavefront.transfers import View
@@ -19,33 +20,48 @@ _LINES_PER_TRIP = 4
 
 @dataclasses.dataclass(frozen=True)
 class Upcoming:
-    """`lines` cache lines from cell `start`, in each row of slice `row` of an array on the grid."""
+    """Slice `row` of an array on the grid, of which each row is moved from cell `start` on.
+
+    One that `is_shared` is moved once in a tick, so each level fetches a part of it.
+    """
 
     view: View
     row: Int
     start: Int
-    lines: int
     for_writing: bool
+    is_shared: bool
 
-    @classmethod
-    def of(cls, view: View, row: Int, start: Int, cells: int, for_writing: bool) -> Upcoming:
-        return cls(view, row, start, cells * view.array.dtype.itemsize // LINE + 1, for_writing)
+    @property
+    def bytes_per_cell(self) -> int:
+        return self.view.pitch * self.view.along.stride * self.view.array.dtype.itemsize
 
-    def share(self, level: Int, depth: int) -> Upcoming:
-        """One level's part, of a slice that is moved once in a tick."""
-        lines = ceil_div(self.lines, depth)
-        start = self.start + level * (lines * LINE // self.view.array.dtype.itemsize)
-        return dataclasses.replace(self, start=start, lines=lines)
+    def fetch(self, row: Memory, x: Int, skipped: Int | int, lines: int) -> None:
+        first = (row + self.view.offset(x)).viewed_as("u1") + skipped
+        for k in range(lines):
+            (first + k * LINE).prefetch(for_writing=self.for_writing)
 
 
-def fetch_rows(tile: Tile, slices: Sequence[Upcoming], index: Cell) -> None:
-    """Fetch the row of each slice that is in line with the row at `index`."""
-    geometry = tile.layout.geometry
-    for each in slices:
-        assert geometry.stream is not None
-        where = {**index, geometry.stream: each.row}
-        row = each.view.row(tile, where) + each.view.offset(each.start)
-        together = min(each.lines, _LINES_PER_TRIP)
-        with tile.code.loop(0, each.lines * LINE, together * LINE) as x:
-            for k in range(together):
-                (row.viewed_as("u1") + x + k * LINE).prefetch(for_writing=each.for_writing)
+def fetch_rows(
+    tile: Tile, slices: Sequence[Upcoming], level: Int, index: Cell
+) -> Callable[[Int], None]:
+    """Fetch the row of each slice that is in line with the row at `index`.
+
+    A level's part is short, and is fetched at once. A whole row would stall the processor, so it is
+    fetched beside each vector, by the function that this returns.
+    """
+    layout, geometry = tile.layout, tile.layout.geometry
+    cells = layout.tile[-1] + sum(layout.margin(geometry.last, side) for side in (0, 1))
+    rows = [(x, x.view.row(tile, {**index, geometry.stream or 0: x.row})) for x in slices]
+    for each, row in rows:
+        if each.is_shared:
+            lines = ceil_div(cells * each.bytes_per_cell // LINE + 1, layout.depth)
+            together = min(lines, _LINES_PER_TRIP)
+            with tile.code.loop(0, lines * LINE, together * LINE) as skipped:
+                each.fetch(row, each.start, level * (lines * LINE) + skipped, together)
+
+    def beside(x: Int) -> None:
+        for each, row in rows:
+            if not each.is_shared:
+                each.fetch(row, x, 0, ceil_div(geometry.lanes * each.bytes_per_cell, LINE))
+
+    return beside

@@ -52,7 +52,7 @@ class Stage:
         where: Mapping[int, Int],
         region: Box,
         known: Mapping[Node, Callable[[], Any]],
-        before_row: Callable[[Mapping[int, Int]], None],
+        before_row: Callable[[Mapping[int, Int]], Callable[[Int], None]],
     ) -> list[Memory]:
         """`where` has the slice's index on each axis before its own. Returns the slices made."""
         code, geometry = tile.code, tile.layout.geometry
@@ -68,10 +68,11 @@ class Stage:
         start, stop = region[last][0] & -lanes, region[last][1]
 
         with tile.rows(region, where) as index:
-            before_row(index)
+            before_vector = before_row(index)
 
             def vectors(version: Version, first: Int, end: Int) -> None:
                 with code.loop(first, end, lanes) as x:
+                    before_vector(x)
                     reader = _Reader(tile, slices, {**index, last: x})
                     store = lambda i, value: (targets[i] + reader.place).store(value)
                     emit(code, lanes, version.nodes, reader.read, known=known, consume=store)

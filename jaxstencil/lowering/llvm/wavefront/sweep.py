@@ -8,13 +8,12 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from jaxstencil._ir.index import Indices
 from jaxstencil._ir.pipeline import Field, Operand, Planes, Points, Reading
 from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.invariants import Invariants
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.wavefront import prefetch, reductions, sparse, transfers
-from jaxstencil.lowering.llvm.wavefront.layout import SHARED_CACHE
+from jaxstencil.lowering.llvm.wavefront.layout import SHARED_CACHE, is_most_of
 from jaxstencil.lowering.llvm.wavefront.stage import Stage
 from jaxstencil.lowering.llvm.wavefront.tile import Box, Cell, Tile, within
 from jaxstencil.lowering.llvm.wavefront.transfers import View
@@ -133,8 +132,9 @@ class Sweep:
         region = tile.region(stage.fields[0], level)
         with self._turn(tick, stage.fields[0], level, region) as where:
             known = self.invariants[k].loads(self._slots(k, level), tile.layout.geometry.lanes)
-            upcoming = self._upcoming(tick + 1, level) if k == 0 else []
-            fetch = functools.partial(prefetch.fetch_rows, tile, upcoming)
+            is_longest = stage is max(self.stages, key=lambda each: each.operations)
+            upcoming = self._upcoming(tick + 1, level) if is_longest else []
+            fetch = functools.partial(prefetch.fetch_rows, tile, upcoming, level)
             made = stage.emit(tile, level, where, region, known, fetch)
             for field, memory in zip(stage.fields, made):
                 for source in field.sources:
@@ -157,11 +157,7 @@ class Sweep:
     def _read(self, tick: Int, reading: Reading, step: Int, table: Memory) -> None:
         tile, planes = self.tile, reading.array
         if reading.is_whole:
-            size = math.prod(planes.shape) * planes.dtype.itemsize * self.arrays.rows
-            # A new result's pages are cleared as they are first touched, and so are in cache.
-            is_cached = size <= SHARED_CACHE or self.arrays.rows == 1
-            return self._store(tick, planes, step, table, cached=is_cached)
-        indices: Indices
+            return self._store(tick, planes, step, table, cached=self._is_cached(planes))
         for k, (indices, field) in enumerate(planes.fields.items()):
             level, box = step - field.delay, tile.own(planes.box)
             with self._turn(tick, field, level, box) as where:
@@ -179,26 +175,32 @@ class Sweep:
         # Rings that are far from the core already use all the requests that it can have in flight.
         if geometry.stream is None or geometry.is_cached or not tile.layout.is_near:
             return []
-        margins = sum(tile.layout.margin(geometry.last, side) for side in (0, 1))
         found: list[prefetch.Upcoming] = []
 
-        def add(view: View, field: Field, at: Int | int, *, is_stored: bool = False) -> None:
-            if view.step == 1 and view.follows == len(geometry.shape):
+        def add(view: View, field: Field, at: Int | int, is_stored: bool, is_shared: bool) -> None:
+            if view.leads_its_rows and is_most_of(field, geometry.shape):
                 start = (tile.owned if is_stored else tile.region(field, at))[geometry.last][0]
-                cells = tile.layout.tile[-1] + margins * (not is_stored)
-                whole = prefetch.Upcoming.of(
-                    view, self._row_due(tick, field, at), start, cells, is_stored
-                )
-                is_each_level = field.operand is not None and field.operand.timed
-                found.append(whole if is_each_level else whole.share(level, tile.layout.depth))
+                row, is_shared = self._row_due(tick, field, at), is_shared and tile.layout.depth > 1
+                found.append(prefetch.Upcoming(view, row, start, is_stored, is_shared))
 
         for (field, before), (_, after) in zip(*map(self._state, (arrays.before, arrays.after))):
-            add(before, field, -field.delay)
-            add(after, field, tile.depth - field.delay, is_stored=True)
+            add(before, field, -field.delay, False, True)
+            add(after, field, tile.depth - field.delay, True, True)
         for field in geometry.pipeline.loaded:
             at = 0 if field.is_fixed else level
-            add(self._view(field, at), field, at)
+            add(self._view(field, at), field, at, False, field.is_fixed)
+        for k, reading in enumerate(geometry.pipeline.readings):
+            planes = reading.array
+            for indices, field in planes.fields.items():
+                if reading.is_whole and self._is_cached(planes):
+                    view = View(arrays.reading(k, level), planes.shape, indices, geometry.last)
+                    add(view, field, level - field.delay, True, False)
         return found
+
+    def _is_cached(self, planes: Planes) -> bool:
+        """Whether the rows of a table are written through the cache."""
+        size = math.prod(planes.shape) * planes.dtype.itemsize * self.arrays.rows
+        return size <= SHARED_CACHE or self.arrays.rows == 1
 
     def _row_due(self, tick: Int, field: Field, level: Int | int) -> Int:
         geometry = self.tile.layout.geometry

@@ -7,11 +7,14 @@ import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
+from jaxstencil._compiler.lift.lifter import MOST_CHANNELS
 from jaxstencil._ir.index import Index, Indices
 from jaxstencil._ir.pipeline import Field, Planes
 from jaxstencil.lowering.llvm import host
 from jaxstencil.lowering.llvm.boundary import Line
-from jaxstencil.lowering.llvm.builder import I32, I64, Int
+from jaxstencil.lowering.llvm.builder import I32, I64, POINTER, VOID, Code, Int
 from jaxstencil.lowering.llvm.memory import Memory, store_interleaved
 from jaxstencil.lowering.llvm.wavefront.layout import LINE
 from jaxstencil.lowering.llvm.wavefront.tile import Box, Cell, Tile, within
@@ -26,10 +29,12 @@ class View:
     def __init__(self, array: Memory, shape: Sequence[int], indices: Indices, last: int):
         self.array = array
         pairs = [(index, math.prod(shape[dim + 1 :])) for dim, index in enumerate(indices)]
-        self.follows = sum(index.axis is not None for index in indices)
         self._others = [pair for pair in pairs if pair[0].axis != last]
         along = [pair for pair in pairs if pair[0].axis == last]
         self.along, self.pitch = along[0] if along else (Index.fixed(0), 0)
+        is_first = not any(i.offset for i, pitch in pairs if pitch < self.pitch)
+        # Whether it reads on through memory, and is the first of the channels that do so with it.
+        self.leads_its_rows = is_first and 0 < (self.step or 0) <= MOST_CHANNELS
 
     @property
     def step(self) -> int | None:
@@ -194,26 +199,35 @@ def _cover(
 
 
 def _copy(target: Memory, source: Memory, count: Int) -> None:
-    """Rows are too short for `memcpy`, which takes long to start on some processors."""
-    lanes = host.target().vector_bits // 8 // target.dtype.itemsize
-    vector = lambda x: (target + x).store((source + x).load(lanes))
-    scalar = lambda x: (target + x).store_scalar((source + x).load_scalar())
-    _cover(target.code.int(0), count, lanes, vector, scalar)
+    """Rows are too short for `memcpy`, which takes long to start on some processors.
+
+    It is a function of its own, since a copy of its loops for each field compiles slowly.
+    """
+    code, name = target.code, f"copy{target.dtype.itemsize}"
+    if name not in code.module.globals:
+        body = Code.define(code.module, name, VOID, [POINTER, POINTER, I64])
+        body.function.linkage = "internal"
+        body.function.attributes.add("noinline")
+        dtype = np.dtype(f"u{target.dtype.itemsize}")
+        to, start = (Memory(body, pointer, dtype) for pointer in body.function.args[:2])
+        lanes = host.target().vector_bits // 8 // dtype.itemsize
+        vector = lambda x: (to + x).store((start + x).load(lanes))
+        scalar = lambda x: (to + x).store_scalar((start + x).load_scalar())
+        _cover(body.int(0), body.int(body.function.args[2]), lanes, vector, scalar)
+        body.ret_void()
+    code.external(name, VOID, target.pointer, source.pointer, count)
 
 
 def _copy_past_cache(target: Memory, source: Memory, count: Int) -> None:
     """Whole cache lines are written without being read first, which halves their traffic."""
     code, width = target.code, host.target().vector_bits // 8
-    size, target, source = (
-        count.max(0) * target.dtype.itemsize,
-        *(x.viewed_as("u1") for x in (target, source)),
-    )
+    size = count.max(0) * target.dtype.itemsize
+    target, source = (x.viewed_as("u1") for x in (target, source))
     start = ((0 - code.int(code.ptrtoint(target.pointer, I64))) & (LINE - 1)).min(size)
     stop = start + ((size - start) & -LINE)
     _copy(target, source, start)
     with code.loop(start, stop, width) as x:
-        write = code.store(
-            (source + x).viewed_as("u4").load(width // 4), (target + x).pointer, width
-        )
+        words = (source + x).viewed_as("u4").load(width // 4)
+        write = code.store(words, (target + x).pointer, width)
         write.set_metadata("nontemporal", code.module.add_metadata([I32(1)]))
     _copy(target + stop, source + stop, size - stop)
