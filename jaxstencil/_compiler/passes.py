@@ -34,7 +34,7 @@ def in_phases(outputs: Sequence[Value], options: Options, known: Collection[Valu
     if options.may_decline and not prospects.is_promising:
         raise Unsupported(_NOTHING_TO_GAIN)
     plan = Planner(outputs, options, known).plan()
-    if options.may_decline and not plan.phases:
+    if options.may_decline and not (plan.phases and plan.has_neighbours):
         raise Unsupported(next(iter(plan.left.values()), _NOTHING_TO_GAIN))
     return plan
 
@@ -45,8 +45,8 @@ def in_time(
     """One pipeline for a whole time step."""
     steps = graph.steps_behind(outputs)
     is_large = Prospects.of(steps, _LEAST_ELEMENTWISE_CELLS).computations > 0
-    prospects = Prospects.of(steps, 1)
-    is_grid = prospects.stencils or Prospects.of(steps, options.least_cells // 16).is_promising
+    has_stencils = Prospects.of(steps, 1).stencils > 0
+    is_grid = has_stencils or Prospects.of(steps, options.least_cells // 16).has_neighbours
     if options.may_decline and not (is_grid or is_large):
         raise Unsupported(_NOTHING_TO_GAIN)
     planner = StepPlanner(inputs, outputs, loop, options)

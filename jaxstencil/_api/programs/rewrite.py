@@ -140,7 +140,9 @@ class _Rewriter:
     def _part(self, wanted: list[Value], steps: list[Step], behind: list[Value]) -> list[Any]:
         backend = backend_for(inner := list(within(steps)), self.backend)
         prospects = Prospects.of(inner, 2, self.constants)
-        is_worthwhile = prospects.is_promising if self.backend == "auto" else prospects.is_anything
+        is_worthwhile = prospects.is_anything
+        if self.backend == "auto":
+            is_worthwhile = prospects.is_promising or bool(prospects.slices and prospects.computations)
         given = [x for x in behind if x in self.arrays or not (x.step or x.is_concrete)]
         if not (self.wraps and is_worthwhile):
             known = {x: self._leaf(x) for x in given} | ({} if self.wraps else self.tables)

@@ -86,16 +86,21 @@ def _along_channels(s: Lifter, value: Value, at: Indices, *xs: Value, **params: 
     ]
 
 
-def _too_many_products(step: Step, *, dimension_numbers: Any, **_: Any) -> str | None:
-    shapes, (summed, batch) = [x.aval.shape for x in step.inputs], dimension_numbers
-    terms = math.prod(shapes[0][axis] for axis in summed[0])
+def products(step: Step) -> int:
+    """How many a `dot_general` has for each cell, if its larger operand is the grid's."""
+    shapes, (summed, batch) = [x.aval.shape for x in step.inputs], step.eqn.params["dimension_numbers"]
     free = [
         math.prod(size for axis, size in enumerate(shape) if axis not in (*over, *shared))
         for shape, over, shared in zip(shapes, summed, batch)
     ]
-    if terms > MOST_CHANNELS or (terms > 1 and terms * min(free) > _MOST_PRODUCTS):
-        return "it is a product of large matrices or long vectors"
-    return None
+    terms = math.prod(shapes[0][axis] for axis in summed[0])
+    return terms * min(free) if terms > 1 else terms
+
+
+def _too_many_products(step: Step, *, dimension_numbers: Any, **_: Any) -> str | None:
+    terms = math.prod(step.inputs[0].aval.shape[axis] for axis in dimension_numbers[0][0])
+    is_large = terms > MOST_CHANNELS or products(step) > _MOST_PRODUCTS
+    return "it is a product of large matrices or long vectors" if is_large else None
 
 
 @register("dot_general", _too_many_products)

@@ -24,7 +24,7 @@ from jaxstencil._compiler.pipeline.fields import Feed, Grid, Phase
 from jaxstencil._compiler.pipeline.wants import NEAR, Cluster, Want, clusters, narrowed
 from jaxstencil._ir import graph, movement
 from jaxstencil._ir.graph import Step, Value
-from jaxstencil._ir.index import Box, Index, Indices, clipped, inside
+from jaxstencil._ir.index import Box, Index, Indices, clipped, inside, volume
 from jaxstencil._ir.kernel_view import kernel_of
 from jaxstencil._ir.pipeline import Field, Parameter, Planes, Reading, Source
 from jaxstencil._ir.placement import backend_name
@@ -35,6 +35,10 @@ END = -1
 _MOST_WALL_CASES = 64
 # Each stage widens the margins by which tiles overlap.
 _MOST_STAGES = 12
+# Starting on a row costs as much as moving this many of its cells.
+_ROW_COST = 64
+# The CPU's generator calls the C library for these, a lane at a time, where XLA has vector code.
+_FASTER_ON_XLA = movement.names("acosh asinh atanh erf erfc lgamma nextafter")
 
 # Gives a node, once the nodes of earlier values are built.
 Later = Callable[[], Node]
@@ -57,10 +61,14 @@ class Options:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """XLA computes whatever the phases do not. `left` says why, unless it is small or trivial."""
+    """XLA computes whatever the phases do not. `left` says why, unless it is small or trivial.
+
+    It `has_neighbours` if most cells of some grid read several elements of one array.
+    """
 
     phases: list[Phase]
     left: dict[Step, str]
+    has_neighbours: bool
 
 
 class Planner:
@@ -74,6 +82,7 @@ class Planner:
         self.wanted: dict[Value, dict[object, Want]] = collections.defaultdict(dict)
         self.due = dict.fromkeys(outputs, END)
         self.left: dict[Step, str] = {}
+        self._has_neighbours = False
         self._grids: list[Grid] = []
         self._builds: list[Callable[[], object]] = []
         self._last_builds: list[Callable[[], object]] = []
@@ -84,7 +93,7 @@ class Planner:
         left = {
             step: reason for step, reason in self.left.items() if reason and self._matters(step)
         }
-        return Plan([grid.finish() for grid in grids if grid.readings], left)
+        return Plan([grid.finish() for grid in grids if grid.readings], left, self._has_neighbours)
 
     def _matters(self, step: Step) -> bool:
         avals = (*step.avals, *(value.aval for value in step.inputs))
@@ -94,6 +103,7 @@ class Planner:
     def walk(self) -> None:
         for value in reversed(self.values):
             wants = list(self.wanted.pop(value, {}).values())
+            self._has_neighbours = self._has_neighbours or _reads_twice(wants)
             if wants or value in self.due:
                 self.place(value, wants)
         for build in (*reversed(self._builds), *self._last_builds):
@@ -113,6 +123,8 @@ class Planner:
     def check(self, step: Step) -> None:
         if reason := self.costs.obstacles[step]:
             raise Unsupported(reason)
+        if self.options.may_decline and step.name in _FASTER_ON_XLA:
+            raise Unsupported(f"XLA has faster code for `{step.name}`")
         if kernel_of(step) is not None:
             asked = backend_name(step.eqn.params["backend"])
             if asked not in ("auto", self.options.backend):
@@ -178,7 +190,10 @@ class Planner:
                 return False  # On its grid, every array before it would be read across its rows.
         elif step.name in ("broadcast_in_dim", "reshape", "squeeze", *movement.UNCHANGED):
             return False
-        return self._is_large(value) and self.costs.work[value] >= self.options.least_work
+        if not self._is_large(value):
+            return False
+        work, row = self.costs.work[value], self.axes.extent(value.aval.shape)[-1]
+        return work >= self.options.least_work * max(1, _ROW_COST / row)
 
     def _grid(self, shape: tuple[int, ...], turn: int) -> Grid:
         for grid in self._grids:
@@ -328,6 +343,12 @@ class Planner:
                 walls.append((dim, axis))
                 layers.append(thickness)
         return walls if math.prod(layers) <= _MOST_WALL_CASES else []
+
+
+def _reads_twice(wants: Sequence[Want]) -> bool:
+    wide = (x for x in wants if 3 * volume(x.box) > 2 * math.prod(x.grid.shape) and not x.is_kept)
+    read = {(x.grid, x.indices) for x in wide if any(i.axis is not None for i in x.indices)}
+    return len(read) > len({grid for grid, _ in read})
 
 
 def serve(cluster: Cluster, field: Field) -> None:

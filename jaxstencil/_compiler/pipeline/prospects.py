@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
+from jaxstencil._compiler.lift.arithmetic import REDUCTIONS, products
 from jaxstencil._compiler.lift.constants import Constants
 from jaxstencil._compiler.lift.indexed import UPDATES
 from jaxstencil._compiler.lift.lifter import obstacle
@@ -12,18 +15,23 @@ from jaxstencil._compiler.pipeline.costs import JOINS, only_moves
 from jaxstencil._ir import movement
 from jaxstencil._ir.graph import Step, Value
 
-_WINDOWS = movement.names(
-    "conv_general_dilated dot_general reduce_window_max reduce_window_min reduce_window_sum"
-)
-_SHIFTS = JOINS | movement.names("dynamic_slice gather slice") | UPDATES.keys()
+_WINDOWS = movement.names("conv_general_dilated reduce_window_max reduce_window_min reduce_window_sum")
+_SLICES = movement.names("dynamic_slice slice")
+# With more than this for each cell, XLA's product of matrices is the faster.
+_MOST_PRODUCTS = 81
 
 
 @dataclasses.dataclass
 class Prospects:
-    """Counts of the steps that the compiler can take."""
+    """Counts of the large steps that the compiler can take.
+
+    XLA makes one good loop of slices and arithmetic. It is slow at `hurdles`: joins, updates,
+    windows, channels, and values that it must compute again for each slice of them.
+    """
 
     stencils: int = 0
-    shifts: int = 0
+    slices: int = 0
+    hurdles: int = 0
     computations: int = 0
 
     @classmethod
@@ -31,29 +39,46 @@ class Prospects:
         cls, steps: Iterable[Step], least_size: int, constants: Constants | None = None
     ) -> Prospects:
         found, constants = cls(), constants or Constants()
+        sliced: dict[Value, int] = collections.Counter()
+        sums = 0
         for step in steps:
-            sizes = [getattr(aval, "size", 0) for aval in step.avals]
-            if step.name.startswith("reduce_") and step.inputs:
-                sizes.append(getattr(step.inputs[0].aval, "size", 0))
-            if step.name == "stencil":
-                sizes += [x.aval.size for x in step.inputs]
-            if max(sizes, default=0) < max(least_size, 2) or obstacle(step):
+            name = step.name
+            avals = [*step.avals, *(x.aval for x in step.inputs if name in ("stencil", *REDUCTIONS))]
+            if max(map(_size, avals), default=0) < max(least_size, 2) or obstacle(step):
                 continue
-            if step.name in _SHIFTS and all(constants.of(x) is not None for x in _indices(step)):
-                found.shifts += 1
-            found.shifts += step.name in _WINDOWS
-            found.stencils += step.name == "stencil"
-            found.computations += not (only_moves(step) or step.name in UPDATES)
+            found.stencils += name == "stencil"
+            found.computations += not (only_moves(step) or name in UPDATES)
+            sums += name in REDUCTIONS
+            if any(constants.of(index) is None for index in _indices(step)):
+                continue
+            if name in _SLICES:
+                found.slices += 1
+                source = step.inputs[0].step
+                sliced[step.inputs[0]] += source is not None and not obstacle(source)
+            elif name == "dot_general":
+                found.hurdles += 1 < products(step) <= _MOST_PRODUCTS
+            else:
+                found.hurdles += name in (*JOINS, *UPDATES, *_WINDOWS, "gather")
+        found.hurdles += sum(count > 1 for count in sliced.values()) + min(sums, found.slices)
         return found
 
     @property
     def is_anything(self) -> bool:
-        return bool(self.shifts or self.computations)
+        return bool(self.slices or self.hurdles or self.computations)
+
+    @property
+    def has_neighbours(self) -> bool:
+        """Whether its steps in time, or its adjoint, could gain."""
+        return bool(self.computations and (self.slices or self.hurdles or self.stencils))
 
     @property
     def is_promising(self) -> bool:
-        """A stencil alone is better off as a single sweep."""
-        return bool(self.shifts and self.computations) or self.computations > 1 <= self.stencils
+        """Whether one call could gain. A stencil alone is better off as a single sweep."""
+        return bool(self.hurdles and self.computations) or self.computations > 1 <= self.stencils
+
+
+def _size(aval: Any) -> int:
+    return getattr(aval, "size", 0)
 
 
 def _indices(step: Step) -> tuple[Value, ...]:
