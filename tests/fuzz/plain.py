@@ -54,7 +54,7 @@ def _fused(backend, fun):
 
 
 def function(dice, dtype):
-    seed, shape, count = dice.between(0, 2**31), _shape(dice), dice.between(2, 6)
+    seed, shape, count = dice.between(0, 2**31), _shape(dice), dice.pick(1, 2, 2, 3, 3, 4, 6)
     is_adjoint = is_float(dtype) and dice.chance(0.15)
 
     def fun(*fields):
@@ -75,7 +75,7 @@ def function(dice, dtype):
 
 
 def loop(dice, dtype):
-    seed, shape, count = dice.between(0, 2**31), _shape(dice), dice.between(1, 4)
+    seed, shape, count = dice.between(0, 2**31), _shape(dice), dice.pick(1, 1, 2, 2, 4)
     choices, steps = dice.pick(idioms.LOCAL, idioms.LOCAL, idioms.EVERY), dice.pick(1, 2, 3, 7)
     form = dice.pick("fori_loop", "lax.scan", "nested", "iterate", "scan")
     point = tuple(np.array([dice.between(0, size - 1)]) for size in shape)
