@@ -58,7 +58,10 @@ _PROGRAMS = {
     "error functions, rolled": (lambda u: 2 * lax.erf(_second_difference(u)), [(1024, 1024)]),
     "exponentials, rolled": (lambda u: jnp.exp(jnp.tanh(_second_difference(u))), [(512, 512)]),
     "one row changed, and scaled": (lambda u: 2 * u.at[0].set(u[1]) + 1, [(2048, 2048)]),
-    "many rows joined": (lambda u: jnp.stack([u[k] * u[k + 1] + 1 for k in range(30)]), [(31, 9999)]),
+    "many rows joined": (
+        lambda u: jnp.stack([u[k] * u[k + 1] + 1 for k in range(30)]),
+        [(31, 9999)],
+    ),
     "a transpose": (lambda u: 0.5 * (u[1:, 1:] + u.T[:-1, :-1]), [(2048, 2048)]),
     "every other cell": (lambda u: 0.5 * (u[::2, ::2] + u[1::2, 1::2]), [(2048, 2048)]),
     "one row changed": (lambda u: u.at[0].set(2 * u[1] + 1), [(2048, 2048)]),

@@ -63,7 +63,9 @@ def worst(report):
         found[job] = times = compare(fun, jaxstencil.fuse(fun), arguments, seconds=1)[0]
         print(f"  {job}: {times['plain JAX'] / times['jaxstencil']:.2f}x", flush=True)
     ratio = min(times["plain JAX"] / times["jaxstencil"] for times in found.values())
-    report.figure(f"the worst of {len(found)} programs with little to fuse", ratio, "times plain JAX")
+    report.figure(
+        f"the worst of {len(found)} programs with little to fuse", ratio, "times plain JAX"
+    )
 
 
 JOBS = [plain, packages, gradients, worst]

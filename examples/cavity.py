@@ -68,7 +68,9 @@ def main(path="cavity.png", reynolds=1000.0, cells=128, steps=25_000):
     psi = np.asarray(flow(reynolds, cells, steps))
     figure = Figure(figsize=(3.6, 3.6), layout="constrained")
     axes, places = figure.subplots(), np.linspace(0, 1, cells + 1)
-    axes.imshow(np.hypot(*np.gradient(psi.T, 1 / cells)), "Blues", origin="lower", extent=(0, 1, 0, 1))
+    axes.imshow(
+        np.hypot(*np.gradient(psi.T, 1 / cells)), "Blues", origin="lower", extent=(0, 1, 0, 1)
+    )
     levels = [*np.linspace(psi.min(), 0, 10)[:-1], -1e-3, 1e-5, 1e-4, 5e-4, 1e-3]
     axes.contour(places, places, psi.T, levels, colors="k", linewidths=0.6, linestyles="solid")
     axes.set(title=f"Re = {reynolds:g}", xticks=[], yticks=[])

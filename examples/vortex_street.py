@@ -25,7 +25,9 @@ def moments(f):
 
 def balanced(density, velocity):
     along = 3 * velocity @ np.float32(MOVES).T
-    return density * WEIGHTS * (1 + along + along**2 / 2 - 1.5 * (velocity**2).sum(-1, keepdims=True))
+    return (
+        density * WEIGHTS * (1 + along + along**2 / 2 - 1.5 * (velocity**2).sum(-1, keepdims=True))
+    )
 
 
 @jaxstencil.fuse
@@ -37,7 +39,9 @@ def simulate(solid, probe, diameter, steps):
     def step(f, _):
         f = f.at[0].set(inflow).at[-1].set(f[-2])
         density, velocity = moments(f)
-        f = jnp.where(solid[..., None], f[..., OPPOSITE], f + rate * (balanced(density, velocity) - f))
+        f = jnp.where(
+            solid[..., None], f[..., OPPOSITE], f + rate * (balanced(density, velocity) - f)
+        )
         f = jnp.stack([jnp.roll(f[..., k], move, (0, 1)) for k, move in enumerate(MOVES)], -1)
         return f, velocity[*probe, 1]
 

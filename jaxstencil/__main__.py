@@ -1,4 +1,4 @@
-"""Smooths an array but keeps its edges, and takes the gradient, beside the same in plain JAX."""
+"""Smooths an array but keeps its edges, and takes the gradient, in plain JAX and in two faster ways."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._api.programs import fuse
 from jaxstencil._api.stencils.stencil import stencil
 
 _GREATEST_DIFFERENCE = 1e-4
@@ -87,7 +88,7 @@ def difference(ours: Any, theirs: Any) -> float:
 
 
 def compare(array: np.ndarray, steps: int, contrast: float) -> tuple[Any, bool]:
-    """Print a table. Returns the smoothed array, and whether the two ways agreed."""
+    """Print a table. Returns the smoothed array, and whether the ways agreed."""
     has_colours = array.ndim == 3 and array.shape[2] in (3, 4)
     rank = array.ndim - has_colours
     ours = stencil(diffuse, boundary="edge", axes=range(rank))
@@ -103,16 +104,18 @@ def compare(array: np.ndarray, steps: int, contrast: float) -> tuple[Any, bool]:
 
     print(f"{steps} steps of Perona-Malik diffusion on f32{list(array.shape)}")
     print(ours.explain(array, contrast, rank), end="\n\n")
-    print(f"{'':10}{'jaxstencil':>12}{'plain JAX':>12}{'speed-up':>10}{'difference':>12}")
+    print(f"{'':10}{'plain JAX':>12}{'under @fuse':>20}{'as a @stencil':>20}{'difference':>12}")
     on_device, results, errors = jnp.asarray(array), [], []
     for name, job in ("smoothing", smooth), ("gradient", gradient):
-        (result, fast), (expected, slow) = (
-            best_time(jax.jit(functools.partial(job, step)), on_device) for step in (ours, sliced)
-        )
+        plain = functools.partial(job, sliced)
+        expected, slow = best_time(jax.jit(plain), on_device)
+        print(f"{name:10}{1e3 * slow:9.2f} ms", end="")
+        for way in fuse(plain), jax.jit(functools.partial(job, ours)):
+            result, fast = best_time(way, on_device)
+            errors.append(difference(result, expected))
+            print(f"{1e3 * fast:9.2f} ms{slow / fast:7.1f}x", end="", flush=True)
         results.append(result)
-        errors.append(difference(result, expected))
-        times = f"{1e3 * fast:9.2f} ms{1e3 * slow:9.2f} ms"
-        print(f"{name:10}{times}{slow / fast:9.1f}x{errors[-1]:12.0e}", flush=True)
+        print(f"{max(errors[-2:]):12.0e}")
     return results[0], max(errors) <= _GREATEST_DIFFERENCE
 
 
@@ -136,7 +139,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"cannot read {options.file} as a .npy file: {error}")
     smoothed, agreed = compare(array, options.steps, options.contrast or typical_contrast(array))
     if not agreed:
-        print("The two ways disagree by more than rounding should cause.", file=sys.stderr)
+        print("The ways disagree by more than rounding should cause.", file=sys.stderr)
     if options.output is not None:
         try:
             np.save(options.output, smoothed)

@@ -211,6 +211,13 @@ def located(text: str, eqn: core.JaxprEqn | None = None) -> str:
     return text
 
 
+def with_callers_line(call: core.JaxprEqn | None, jaxpr: core.ClosedJaxpr) -> list[core.JaxprEqn]:
+    """The equations of a call. Those of JAX's own functions have no line of the user's."""
+    if call is None or not (jaxpr.jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0]):
+        return jaxpr.jaxpr.eqns
+    return [eqn.replace(source_info=call.source_info) for eqn in jaxpr.jaxpr.eqns]
+
+
 def is_top_level() -> bool:
     """Whether no transformation is in progress in this thread."""
     return private_core.trace_state_clean()

@@ -85,7 +85,9 @@ def trace(fun: Callable[[Request], Sequence[Any]]) -> list[Value]:
         return from_jaxpr(jax.make_jaxpr(traced)(), [])
 
 
-def from_jaxpr(jaxpr: core.ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
+def from_jaxpr(
+    jaxpr: core.ClosedJaxpr, inputs: Sequence[Value], call: core.JaxprEqn | None = None
+) -> list[Value]:
     """The outputs of `jaxpr`, as values computed from `inputs`."""
     env = {var: Value(var.aval, constant=c) for var, c in zip(jaxpr.jaxpr.constvars, jaxpr.consts)}
     env.update(zip(jaxpr.jaxpr.invars, inputs, strict=True))
@@ -93,10 +95,10 @@ def from_jaxpr(jaxpr: core.ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
     def value_of(atom: Any) -> Value:
         return Value(atom.aval, constant=atom.val) if isinstance(atom, core.Literal) else env[atom]
 
-    for eqn in jaxpr.jaxpr.eqns:
+    for eqn in compat.with_callers_line(call, jaxpr):
         arguments = tuple(map(value_of, eqn.invars))
         if (callee := compat.called_jaxpr(eqn)) is not None:
-            results = from_jaxpr(callee, arguments)
+            results = from_jaxpr(callee, arguments, eqn)
         elif eqn.primitive is _input_p:
             results = [Value(eqn.outvars[0].aval, label=eqn.params["label"])]
         else:

@@ -96,6 +96,8 @@ class Trial:
         expected = self._expected(xs, 1)
         for found in jax.device_get(results):
             if problem := self._difference(found, expected):
+                if self.is_own_oracle and not self._difference(found, self._one_by_one(xs)):
+                    continue
                 # Differences across a kink change with the step, and say nothing of the derivative.
                 assert self._difference(self._expected(xs, 0.43), expected, 0.3), problem
                 return False
@@ -103,8 +105,17 @@ class Trial:
             assert dtypes <= {self.dtype}, f"results are {dtypes}"
         return True
 
+    @property
+    def is_own_oracle(self):
+        return self.family.startswith("plain")
+
+    def _one_by_one(self, xs):
+        """XLA's own fusions sometimes drop a NaN, or update an array that they are still reading."""
+        with jax.disable_jit():
+            return jax.device_get(self.program.ours(UNFUSED, *map(jax.numpy.asarray, xs)))
+
     def _expected(self, xs, scale):
-        if self.family.startswith("plain"):
+        if self.is_own_oracle:
             # A result that moves much with the last bits of the inputs lies on a kink.
             nudge = lambda x: x * (1 + 8 * np.finfo(x.dtype).eps * Dice(0).uniform(-1, 1, x.shape))
             xs = [nudge(x).astype(x.dtype) if is_float(x) and scale != 1 else x for x in xs]

@@ -195,7 +195,7 @@ def convolution(dice, x, _):
     groups, spec = dice.pick(1, size), "N" + "HW"[:axis] + "C" + "HW"[axis:]
     steps = lambda: (dice.pick(1, 1, 2), dice.pick(1, 1, 2))
     return lax.conv_general_dilated(
-        x[None],
+        jnp.where(jnp.isfinite(x), x, 0)[None],  # XLA multiplies other groups, and gaps, by zero.
         weights(size, size // groups, 2, 3),
         steps(),
         [(1, 2), (2, 2)],

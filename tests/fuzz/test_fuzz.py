@@ -17,11 +17,13 @@ def test_a_batch_of_seeds(batch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(family):
     trial = Trial.of(100 + list(FAMILIES).index(family), family)
-    assert all(map(trial.check, trial.backends[:2])), trial
+    assert all(trial.check(name) for name in trial.backends if "triton" not in name), trial
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("family", ["stencil", "strided", "ring", "masked", "recurrence"])
+@pytest.mark.parametrize(
+    "family", ["stencil", "plain", "plain loop", "strided", "ring", "masked", "recurrence"]
+)
 def test_each_primitive_in_the_interpreter(family):
     assert Trial.of(200, family).check("triton_interpreter")
 

@@ -128,7 +128,7 @@ CALLS = ON_DATA | ON_PYTREES
 # These cast an integer to a float before JAX can narrow it.
 TO_FLOATS = ("signal.", "Dirichlet", "Neumann", "ring_", "RingBuffer/append", "RingBuffer/extend")
 TESTED_BELOW = {"from_buffer", "masked"}
-TAKING_NO_ARRAY = {"Sample", "explain_steps", "extend", "lowering", "primitives"}
+TAKING_NO_ARRAY = {"Sample", "explain", "explain_steps", "extend", "lowering", "primitives"}
 
 
 def assert_same(got, expected, form):

@@ -143,9 +143,9 @@ def test_a_clock_and_a_running_energy_ride_along_past_one_table_of_steps():
 
 UNFUSED = {
     "a field depends on": lambda blur, xp, u: blur(u) / xp.max(u),
-    "`rev`": lambda blur, xp, u: blur(u)[::-1],
+    "not its near neighbours": lambda blur, xp, u: blur(u)[::-1],
     "`.at[...].apply`": lambda blur, xp, u: jnp.asarray(blur(u)).at[3, 4].apply(jnp.cos),
-    "calls no stencil": lambda blur, xp, u: xp.roll(u, 1, 0) * 0.5,
+    "`cumsum` runs along 40": lambda blur, xp, u: xp.cumsum(blur(u), 0) / 40,
 }
 
 

@@ -11,6 +11,7 @@ from jax import lax
 import jaxstencil as js
 from jaxstencil._api.views import tiles, windows
 from jaxstencil._ir import jaxprs
+from tests.programs.compiled import assert_one_pass
 from tests.views.test_view_moving import assert_same_with_slopes, numbers
 from tests.views.test_view_strides import views
 
@@ -153,12 +154,14 @@ def test_chains_keep_their_values(backend, data):
         lambda x: second(first(x) * 0.5),
         numbers(*data.draw(st.sampled_from([(9, 21), (4, 7)]))),
     )
-    np.testing.assert_allclose(js.fuse(chain)(x), jax.jit(chain)(x), atol=1e-4, strict=True)
+    np.testing.assert_allclose(
+        js.fuse(chain, backend=backend)(x), jax.jit(chain)(x), atol=1e-4, strict=True
+    )
 
 
-@pytest.mark.parametrize("backend, rule", [("xla", "skip"), ("llvm", "reflect"), ("llvm", "wrap")])
-def test_a_chain_is_one_kernel(backend, rule):
-    options = {"boundary": rule, "backend": backend}
+@pytest.mark.parametrize("rule", ["skip", "reflect", "wrap"])
+def test_a_chain_is_one_pass(rule):
+    options = {"boundary": rule, "backend": "llvm"}
     logs = js.stencil(lambda a, p: jnp.log(a[-1] * a[1]) * p, **options)
     curve = js.stencil(lambda a: a[-1:2] @ np.float32([1, -2, 1]), **options)
 
@@ -166,20 +169,13 @@ def test_a_chain_is_one_kernel(backend, rule):
         y = logs(x**2 + 1, p)
         return jnp.where(y > 0, y, 0) + p * curve(y)
 
-    assert kernels(js.fuse(chain), numbers(19), 0.5) == [backend]
-    got, expected = (f(numbers(19), 0.5) for f in (js.fuse(chain), jax.jit(chain)))
-    np.testing.assert_allclose(got, expected, atol=1e-5)
+    assert_one_pass(chain, js.fuse(chain), numbers(5000), 0.5)
     if rule == "skip":
-        assert_same_with_slopes(js.fuse(chain), chain, numbers(19), 0.5)
+        assert_same_with_slopes(js.fuse(chain, backend="llvm"), chain, numbers(19), 0.5)
 
 
-def test_kernels_that_stay_apart():
-    small = lambda **options: js.stencil(lambda a: a[-1] + a[1], **options)
-    wide = js.stencil(lambda a: jnp.exp(a[-9:10]).sum())
-    for chain in [
-        lambda x: wide(wide(x)),
-        lambda x: (y := small()(x), small()(y)),
-        lambda x: small(backend="xla")(small(backend="llvm")(x)),
-        lambda x: small(boundary="wrap")(small(boundary="edge")(x)),
-    ]:
-        assert len(kernels(js.fuse(chain), numbers(30))) == 2
+def test_a_stencil_keeps_the_back_end_that_it_names():
+    small = lambda backend: js.stencil(lambda a: a[-1] + a[1], backend=backend)
+    chain = lambda x: 2 * small("xla")(small("llvm")(small("auto")(x)))
+    text = js.explain(js.fuse(chain), numbers(5000))
+    assert "left to XLA: a stencil asks for backend='xla'" in text and "a pass, of" in text

@@ -28,7 +28,13 @@ def barrier(step: Step) -> str | None:
         return "it is split between devices"
     if step.name == "jit":
         return "it says how its arrays are split between devices"
-    return next(filter(None, map(obstacle, steps_within(step))), None)
+    return next(filter(None, map(_inner_barrier, steps_within(step))), None)
+
+
+def _inner_barrier(step: Step) -> str | None:
+    if step.name == "pvary" and step.avals[0].dtype.kind == "f" and not step.inputs[0].is_concrete:
+        return "its adjoint is a sum over devices"
+    return obstacle(step)
 
 
 def is_small(step: Step) -> bool:

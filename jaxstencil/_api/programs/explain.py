@@ -48,9 +48,9 @@ def _entry(report: registry.Report) -> str:
     return "\n  ".join(lines)
 
 
-def _left_out(jaxpr: Jaxpr) -> Iterator[str]:
+def _left_out(jaxpr: Jaxpr, call: Any = None) -> Iterator[str]:
     """Large operations outside the package's own."""
-    for eqn in jaxpr.jaxpr.eqns:
+    for eqn in compat.with_callers_line(call, jaxpr):
         step = Step(eqn, tuple(Value(x.aval) for x in eqn.invars))
         if (
             registry.is_ours(eqn.primitive)
@@ -63,7 +63,7 @@ def _left_out(jaxpr: Jaxpr) -> Iterator[str]:
                 yield compat.located(
                     f"left to XLA: the steps of a `{step.name}` run one at a time", eqn
                 )
-            yield from (line for each in inner for line in _left_out(each))
+            yield from (line for each in inner for line in _left_out(each, eqn))
         elif reason := barrier(step):
             yield compat.located(f"left to XLA: {reason}", eqn)
 

@@ -74,11 +74,7 @@ def _steps_a_grid(body: Jaxpr, consts: Sequence[Any], backend: str) -> bool:
         return False
     constants = Constants({x: np.asarray(c) for x, c in zip(inputs, consts) if is_table(c)})
     prospects = Prospects.of(within(steps), _LEAST_CELLS if backend == "auto" else 2, constants)
-    return (
-        prospects.has_neighbours
-        if backend == "auto"
-        else prospects.is_anything
-    )
+    return prospects.has_neighbours if backend == "auto" else prospects.is_anything
 
 
 def _counts_up(test: Jaxpr, body: Jaxpr, consts: int) -> bool:

@@ -142,7 +142,9 @@ class _Rewriter:
         prospects = Prospects.of(inner, 2, self.constants)
         is_worthwhile = prospects.is_anything
         if self.backend == "auto":
-            is_worthwhile = prospects.is_promising or bool(prospects.slices and prospects.computations)
+            is_worthwhile = prospects.is_promising or bool(
+                prospects.slices and prospects.computations
+            )
         given = [x for x in behind if x in self.arrays or not (x.step or x.is_concrete)]
         if not (self.wraps and is_worthwhile):
             known = {x: self._leaf(x) for x in given} | ({} if self.wraps else self.tables)

@@ -54,17 +54,21 @@ class Program:
             results[step] = replacement.run(*arrays_of(replacement.inputs))
         return arrays_of(self.outputs)
 
-    def _add(self, jaxpr: core.ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
+    def _add(
+        self, jaxpr: core.ClosedJaxpr, inputs: Sequence[Value], call: core.JaxprEqn | None = None
+    ) -> list[Value]:
         inner = jaxpr.jaxpr
         env = {var: Value(var.aval, constant=c) for var, c in zip(inner.constvars, jaxpr.consts)}
         env.update(zip(inner.invars, inputs, strict=True))
         value_of = lambda x: (
             Value(x.aval, constant=x.val) if isinstance(x, core.Literal) else env[x]
         )
-        for eqn in inner.eqns:
+        for eqn in compat.with_callers_line(call, jaxpr):
             arguments = list(map(value_of, eqn.invars))
             if _is_plain_call(eqn):
-                results: Sequence[Value] = self._add(compat.closed(eqn.params["jaxpr"]), arguments)
+                results: Sequence[Value] = self._add(
+                    compat.closed(eqn.params["jaxpr"]), arguments, eqn
+                )
             elif not eqn.outvars:
                 results = []
                 self._ordered[Step(eqn, tuple(arguments))] = None

@@ -88,7 +88,10 @@ def _along_channels(s: Lifter, value: Value, at: Indices, *xs: Value, **params: 
 
 def products(step: Step) -> int:
     """How many a `dot_general` has for each cell, if its larger operand is the grid's."""
-    shapes, (summed, batch) = [x.aval.shape for x in step.inputs], step.eqn.params["dimension_numbers"]
+    shapes, (summed, batch) = (
+        [x.aval.shape for x in step.inputs],
+        step.eqn.params["dimension_numbers"],
+    )
     free = [
         math.prod(size for axis, size in enumerate(shape) if axis not in (*over, *shared))
         for shape, over, shared in zip(shapes, summed, batch)

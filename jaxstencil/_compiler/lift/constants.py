@@ -44,7 +44,9 @@ _UFUNCS = dict(
 )
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{name: _plain(getattr(np, ufunc)) for name, ufunc in _UFUNCS.items()},
-    **dict.fromkeys(("convert_element_type", "stop_gradient", "stage"), _plain(np.asarray)),
+    **dict.fromkeys(
+        ("convert_element_type", "pvary", "stage", "stop_gradient"), _plain(np.asarray)
+    ),
     "clamp": _plain(lambda low, x, high: np.minimum(np.maximum(x, low), high)),
     "div": _dividing(lambda x, y: (x - np.fmod(x, y)) // y),
     "dynamic_slice": _dynamic_slice,

@@ -40,7 +40,9 @@ def _from_starts(
 
 
 @register("dynamic_slice")
-def _dynamic_slice(s: Lifter, _: Value, at: Indices, x: Value, *starts: Value, **params: Any) -> Node:
+def _dynamic_slice(
+    s: Lifter, _: Value, at: Indices, x: Value, *starts: Value, **params: Any
+) -> Node:
     read = lambda firsts: s.read(x, list(map(Index.plus, at, firsts)))
     return _from_starts(s, x, starts, params["slice_sizes"], read)
 
@@ -121,7 +123,9 @@ def _look_up(s: Lifter, x: Value, key: Node, window: dict[int, Index], params: A
     if not 0 < count <= MOST_CHANNELS or x.aval.size > MOST_CHANNELS**2:
         raise Unsupported("its indices are not known until it runs")
     place = [window.get(a, Index.fixed(0)) for a in range(x.aval.ndim)]
-    found = choose(p, key, [s.read(x, replaced(place, axis, place[axis].plus(k))) for k in range(count)])
+    found = choose(
+        p, key, [s.read(x, replaced(place, axis, place[axis].plus(k))) for k in range(count)]
+    )
     if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return found
     fill = params["fill_value"]

@@ -15,7 +15,9 @@ from jaxstencil._compiler.pipeline.costs import JOINS, only_moves
 from jaxstencil._ir import movement
 from jaxstencil._ir.graph import Step, Value
 
-_WINDOWS = movement.names("conv_general_dilated reduce_window_max reduce_window_min reduce_window_sum")
+_WINDOWS = movement.names(
+    "conv_general_dilated reduce_window_max reduce_window_min reduce_window_sum"
+)
 _SLICES = movement.names("dynamic_slice slice")
 # With more than this for each cell, XLA's product of matrices is the faster.
 _MOST_PRODUCTS = 81
@@ -43,7 +45,10 @@ class Prospects:
         sums = 0
         for step in steps:
             name = step.name
-            avals = [*step.avals, *(x.aval for x in step.inputs if name in ("stencil", *REDUCTIONS))]
+            avals = [
+                *step.avals,
+                *(x.aval for x in step.inputs if name in ("stencil", *REDUCTIONS)),
+            ]
             if max(map(_size, avals), default=0) < max(least_size, 2) or obstacle(step):
                 continue
             found.stencils += name == "stencil"
