@@ -1,4 +1,4 @@
-"""Smooths an array but keeps its edges, and takes the gradient, in plain JAX and in two faster ways."""
+"""Smooths an array but keeps its edges, and takes the gradient: in plain JAX, and then faster."""
 
 from __future__ import annotations
 

@@ -202,12 +202,12 @@ def where_plus_was_written(eqn: core.JaxprEqn | None = None) -> str | None:
     return None if is_in_jax_numpy(caller.file_name) else f"{caller.file_name}:{caller.line_num}"
 
 
-def located(text: str, eqn: core.JaxprEqn | None = None) -> str:
-    """`text`, with the user's line that made an equation, or the one that is being lowered."""
-    traceback = (eqn.source_info if eqn else source_info_util.current()).traceback
-    for frame in source_info_util.user_frames(traceback):
-        if not frame.file_name.startswith(_OWN_FOLDER):
-            return f"{text} ({frame.file_name}:{frame.start_line})"
+def located(text: str, *eqns: core.JaxprEqn) -> str:
+    """`text`, with the user's line that made the first of these equations to have one."""
+    for eqn in eqns:
+        for frame in source_info_util.user_frames(eqn.source_info.traceback):
+            if not frame.file_name.startswith(_OWN_FOLDER):
+                return f"{text} ({frame.file_name}:{frame.start_line})"
     return text
 
 

@@ -153,9 +153,11 @@ class Choice:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """How one equation was lowered, for `explain`. `title` has the user's line."""
+    """How one equation was lowered, for `explain`."""
 
-    title: str
+    primitive: core.Primitive
+    avals: list[Any]
+    params: dict[str, Any]
     backend: str
     notes: list[str]
     passed_over: dict[str, str]
@@ -284,12 +286,9 @@ def _lower(
             "process. Use backend='auto' or backend='xla'."
         )
 
-    passed_over, title = {}, ""
-    if _reports.get() is not None:
-        largest = max([*ctx.avals_out, *ctx.avals_in], key=lambda aval: aval.size)
-        title = compat.located(f"{primitive.name} on {_signature([largest])[0]}")
-        if name != backend_name(backend):
-            passed_over["llvm"] = "XLA splits this between devices, and cannot split native code"
+    passed_over = {}
+    if name != backend_name(backend):
+        passed_over["llvm"] = "XLA splits this between devices, and cannot split native code"
 
     def checked(*arrays: Any) -> list[Any]:
         with collect_notes() as notes:
@@ -297,7 +296,16 @@ def _lower(
         for each in notes:
             note(each)
         if (reports := _reports.get()) is not None:
-            reports.append(Report(title, choice.backend, notes, passed_over | choice.passed_over))
+            reports.append(
+                Report(
+                    primitive,
+                    [*ctx.avals_out, *ctx.avals_in],
+                    params,
+                    choice.backend,
+                    notes,
+                    passed_over | choice.passed_over,
+                )
+            )
         results = jax.tree.leaves(choice.results)
         got, expected = _signature(map(jax.typeof, results)), _signature(ctx.avals_out)
         if got != expected:

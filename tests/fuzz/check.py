@@ -110,7 +110,7 @@ class Trial:
         return self.family.startswith("plain")
 
     def _one_by_one(self, xs):
-        """XLA's own fusions sometimes drop a NaN, or update an array that they are still reading."""
+        """XLA's own fusions can drop a NaN, or update an array that they are still reading."""
         with jax.disable_jit():
             return jax.device_get(self.program.ours(UNFUSED, *map(jax.numpy.asarray, xs)))
 

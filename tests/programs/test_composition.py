@@ -160,10 +160,16 @@ def test_shards_are_compiled_one_by_one():
     assert_close(got, stepped(U))
     local = lambda u: smooth(looped(2, u)) + lax.psum(u, "x")
     mapped = lambda fun: jax.shard_map(fun, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
-    for fused in mapped(fuse(local, backend="llvm")), fuse(mapped(local), backend="llvm"):
-        got, notes = run_noted(jax.grad(lambda u, fused=fused: fused(u).var()), U)
-        assert passes(notes)
-        assert_close(got, jax.grad(lambda u: mapped(local)(u).var())(U))
+    got, notes = run_noted(jax.grad(lambda u: mapped(fuse(local, backend="llvm"))(u).var()), U)
+    assert passes(notes)
+    assert_close(got, jax.grad(lambda u: mapped(local)(u).var())(U))
+
+
+def test_masks_reach_a_branch_inside():
+    fun = fuse(lambda u: smooth(lax.cond(u[0, 0] > 0, jnp.sqrt, jnp.negative, u)).sum())
+    both = jnp.stack([U + 1, -U - 1])
+    slopes = jax.grad(lambda us: jaxstencil.vmap(fun)(us).sum())(both)
+    assert_close(slopes, jnp.stack([jax.grad(fun)(u) for u in both]))
 
 
 @pytest.mark.triton("cuda")

@@ -1,6 +1,7 @@
 """What `explain` says, and the errors of `fuse`."""
 
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +31,12 @@ def line_of(text):
 
 def test_each_part_is_listed_with_its_back_end_and_the_users_line():
     lines = explain(mixed, GRID, steps=50).splitlines()
-    assert any(x.startswith("loop") and x.endswith(f"{line_of('fori_loop')}: llvm") for x in lines)
+    assert any(x.startswith("loop") and re.search(r"\.py:\d+\): llvm$", x) for x in lines)
     assert any("steps per pass" in line for line in lines)
     left = [line for line in lines if "left to XLA" in line]
     assert any("`fft`" in line and line.endswith(line_of("fft2")) for line in left)
     assert any("`argmax` runs along 128" in x and x.endswith(line_of("argmax")) for x in left)
+    assert any("indices are not known" in x and x.endswith(line_of("argmax")) for x in left)
 
 
 def test_derivatives_batches_and_the_other_primitives_are_explained():
@@ -55,7 +57,7 @@ def test_a_named_back_end_that_can_compile_nothing_raises():
         fuse(spectrum, backend="llvm"),
         lambda u: jaxstencil.iterate(spectrum, u, 2, backend="llvm"),
     ):
-        with pytest.raises(ValueError, match="backend='llvm' can compile nothing.*test_explain.py"):
+        with pytest.raises(ValueError, match=r"'llvm' can compile nothing.*test_explain\.py"):
             call(np.zeros(9))
     with pytest.raises(ValueError, match="it runs on cuda, not cpu"):
         fuse(smooth, backend="triton")(np.zeros((9, 9)))

@@ -23,8 +23,8 @@ from jaxstencil.primitives.masked import masked_switch_p, masked_while_p
 
 # These batch the jaxprs in their parameters with the rules of the primitives in them.
 _TRANSPARENT = movement.names(
-    """call closed_call cond custom_jvp_call custom_linear_solve custom_vjp_call eval_jaxpr jit
-    remat2 scan shard_map steps while"""
+    """call closed_call cond custom_jvp_call custom_linear_solve custom_vjp_call eval_jaxpr fused
+    jit remat2 scan shard_map steps while"""
 )
 _TRUE = core.Literal(np.True_, jax.core.ShapedArray((), np.dtype(bool)))
 

@@ -18,14 +18,15 @@ from jaxstencil._ir.jaxprs import Jaxpr
 from jaxstencil.lowering import registry
 
 _KINDS = {"fused": "kernel", "steps": "loop", "scan_along_axis": "recurrence"}
+_NOTHING_FOUND = "it is not under `fuse`, or has no work on the neighbours of a grid"
 _LOOPS = ("scan", "while")
 
 
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """How `fun(*args, **kwargs)` will run: each kernel, loop and recurrence, and what XLA keeps.
 
-    `fun` is any function that uses this package, or a `grad` or `vmap` of one. Nothing is run, so an
-    argument may be a `jax.ShapeDtypeStruct`. The text is for people to read, and may change.
+    `fun` is any function that uses this package, or a `grad` or `vmap` of one. Nothing is run, so
+    an argument may be a `jax.ShapeDtypeStruct`. The text is for people to read, and may change.
     """
     check_function(fun, "fun")
     call = with_numpy_converted(args, "args"), with_numpy_converted(kwargs, "kwargs")
@@ -41,8 +42,11 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
 
 def _entry(report: registry.Report) -> str:
-    name, _, rest = report.title.partition(" ")
-    lines = [f"{_KINDS.get(name, name)} {rest}: {report.backend}"]
+    name, largest = report.primitive.name, max(report.avals, key=lambda aval: aval.size)
+    title = f"{_KINDS.get(name, name)} on {largest.dtype}{list(largest.shape)}"
+    inner = list(jaxprs.equations(jaxprs.inner_jaxprs(report.params)))
+    inner.sort(key=lambda eqn: is_small(_step(eqn)))
+    lines = [f"{compat.located(title, *inner)}: {report.backend}"]
     lines += [note.replace("no, since", "one step at a time, since", 1) for note in report.notes]
     lines += [f"passed over {name}: {reason}" for name, reason in report.passed_over.items()]
     return "\n  ".join(lines)
@@ -51,7 +55,7 @@ def _entry(report: registry.Report) -> str:
 def _left_out(jaxpr: Jaxpr, call: Any = None) -> Iterator[str]:
     """Large operations outside the package's own."""
     for eqn in compat.with_callers_line(call, jaxpr):
-        step = Step(eqn, tuple(Value(x.aval) for x in eqn.invars))
+        step = _step(eqn)
         if (
             registry.is_ours(eqn.primitive)
             or eqn.primitive.name == "steps_tangent"
@@ -68,4 +72,5 @@ def _left_out(jaxpr: Jaxpr, call: Any = None) -> Iterator[str]:
             yield compat.located(f"left to XLA: {reason}", eqn)
 
 
-_NOTHING_FOUND = "it is not under `fuse`, or has no work on the neighbours of a grid"
+def _step(eqn: Any) -> Step:
+    return Step(eqn, tuple(Value(x.aval) for x in eqn.invars))

@@ -32,7 +32,7 @@ def fixed_operands(eqn: core.JaxprEqn) -> dict[int, Any]:
         first, body = params["cond_nconsts"], params["body_jaxpr"].jaxpr
         return dict(enumerate(body.invars[: params["body_nconsts"]], first))
     bodies = list(jaxprs.inner_jaxprs(params))
-    if len(bodies) != 1 or eqn.primitive.name == "shard_map":
+    if len(bodies) != 1:
         return {}
     fixed = compat.scan_counts(eqn)[0] if eqn.primitive.name == "scan" else count
     return dict(enumerate(bodies[0].jaxpr.invars[:fixed]))

@@ -30,7 +30,7 @@ from jaxstencil.lowering import registry
 from jaxstencil.primitives.fused import run_fused
 from jaxstencil.primitives.steps.primitive import backend_for
 
-_ENTERED = frozenset("cond custom_jvp_call custom_vjp_call jit remat2 scan shard_map while".split())
+_ENTERED = frozenset("cond custom_jvp_call custom_vjp_call jit remat2 scan while".split())
 _COMPILED = ("fused", "stencil", "steps")
 
 # The inputs of a body that are given constant integers, by their variables.

@@ -29,7 +29,7 @@ _MOST_PICKED = 4
 def _from_starts(
     s: Lifter, x: Value, starts: Sequence[Value], sizes: Sequence[int], make: Callable[..., Node]
 ) -> Node:
-    """`make(firsts)`, for the clamped starts. A few interleaved channels may be picked as it runs."""
+    """`make(firsts)`, for the clamped starts. One of a few channels may be picked as it runs."""
     ends = [whole - part for whole, part in zip(x.aval.shape, sizes)]
     known = lambda k: min(max(int(s.known(starts[k])), 0), ends[k]) if ends[k] else 0
     if not (ends and 0 < ends[-1] < _MOST_PICKED and s.constants.of(starts[-1]) is None):

@@ -98,7 +98,7 @@ class StepPlanner(Planner):
             self._make(value, wants)
 
     def _is_hoisted(self, value: Value, wants: Sequence[Want]) -> bool:
-        """Whether XLA computes it outside the grid's loop: once, or as a table with a row a step."""
+        """Whether XLA computes it outside the grid's loop: once, or as a table by step."""
         if (step := value.step) is None or not value.aval.size:
             return True
         if only_moves(step):

@@ -139,18 +139,15 @@ class Planner:
                 raise Unsupported("")
             self.reduce(value, self._grid(step.inputs[0].aval.shape, latest + 1))
             return wants
-        if (
-            value not in self.due
-            and not self.is_wasteful(value, wants)
-            and self.tried(value, wants)
-        ):
+        is_inline = value not in self.due and not self.is_wasteful(value, wants)
+        if (reason := self.attempt(value, wants) if is_inline else "") is None:
             return []
         if not self._deserves_a_grid(value, step):
             # What XLA computes is not computed again, or the two might not compare equal.
-            if only_moves(step) and self.tried(value, wants):
+            if only_moves(step) and (reason := self.attempt(value, wants)) is None:
                 self.leave(value, [])
                 return []
-            raise Unsupported("")
+            raise Unsupported(reason)
         first = [want for want in wants if want.grid.turn == latest]
         is_shallow = all(max(want.levels) < _MOST_STAGES for want in first)
         if (
@@ -266,12 +263,13 @@ class Planner:
             for want, _ in cluster.members:
                 want.node = self.program.input(Parameter(operand, int(element)), dtype)
 
-    def tried(self, value: Value, wants: Sequence[Want]) -> bool:
+    def attempt(self, value: Value, wants: Sequence[Want]) -> str | None:
+        """`compute`, which gives its reason where it would raise."""
         try:
             self.compute(value, wants)
-        except Unsupported:
-            return False
-        return True
+        except Unsupported as declined:
+            return str(declined)
+        return None
 
     def compute(self, value: Value, wants: Sequence[Want]) -> None:
         """Plan every want, or decline and plan none."""

@@ -22,7 +22,7 @@ class Version:
     ranges: dict[int, list[tuple[int, int]]]
 
     def settled(self, program: Program, box: Box, axes: Iterable[int]) -> Version:
-        """Without tests on these axes. It holds on the longest range of each, and on any like it."""
+        """Without tests on these axes. It holds on each one's longest range, and any like it."""
         version = self
         for axis in axes:
             tests = [x for x in labels(version.nodes) if isinstance(x, Below) and x.axis == axis]

@@ -145,7 +145,7 @@ class Sweep:
                 transfers.fill_ghosts(tile, field, memory, region)
 
     def _store(self, tick: Int, planes: Planes, step: Int, array: Memory, **how: bool) -> None:
-        """Write out what an array is at a step. A carried field is then its home, some steps back."""
+        """Write out what an array is at a step. A carried field is its home, some steps back."""
         tile = self.tile
         for group in transfers.interleaved(planes, tile.layout.geometry.last):
             first = next(iter(group.values()))
