@@ -12,6 +12,7 @@ from benchmarks import harness
 DOCS = harness.RESULTS.parent.parent / "docs"
 MARKER = "<!-- `python -m benchmarks` writes everything below this line. -->"
 AREAS = {
+    "programs": "Ordinary JAX",
     "stepping": "Time stepping",
     "stencils": "Single sweeps",
     "masks": "Masked loops",
@@ -22,6 +23,14 @@ AREAS = {
 }
 # The area, the job, its peers, and a short name.
 HEADLINES = [
+    ("programs", "heat by `roll`, 2048², 50 steps", ["plain JAX"], "fuse: heat"),
+    ("programs", "the same on (9, 1024, 448)", ["plain JAX"], "fuse: lattice Boltzmann"),
+    (
+        "programs",
+        "conjugate gradients, 2048², 10 steps",
+        ["plain JAX"],
+        "fuse: conjugate gradients",
+    ),
     ("stepping", "Jacobi, 4096², 50 steps", ["Devito", "plain JAX"], "Jacobi"),
     ("stepping", "Gray-Scott, 2048², wrap, 50 steps", ["Devito", "plain JAX"], "Gray-Scott"),
     ("stepping", "acoustic wave, order 8, 256³, 20 steps", ["Devito", "plain JAX"], "3-D wave"),
@@ -60,7 +69,7 @@ def draw(records):
     for area, job, peers, name in HEADLINES:
         row = next(row for row in records[area]["rows"] if row["job"] == job)
         ratios |= {f"{name}, against {p}": row["peers"][p] / row["seconds"] for p in peers}
-    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1)
     axes.bar_label(bars, [f"{harness.rounded(ratio)}x" for ratio in ratios.values()], padding=3)

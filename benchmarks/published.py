@@ -7,6 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from benchmarks.plain_programs import field
+
+
+def cfd_advection(size=2048):
+    """The advection terms of a flow under the van Leer limiter, in JAX-CFD."""
+    from jax_cfd.base import advection, boundaries, grids
+
+    grid, walls = grids.Grid((size, size)), boundaries.periodic_boundary_conditions(2)
+
+    def terms(*arrays):
+        velocity = tuple(
+            grids.GridVariable(grids.GridArray(array, face, grid), walls)
+            for array, face in zip(arrays, grid.cell_faces)
+        )
+        return [advection.advect_van_leer(part, velocity, 0.1).data for part in velocity]
+
+    return terms, [field(size, size, seed=seed) - 0.5 for seed in range(2)]
+
 
 def veros_advection(shape=(256, 256, 60)):
     """The fluxes of a tracer under the superbee limiter, in the ocean model Veros."""
@@ -56,6 +74,7 @@ def xlb_cavity(size=672, steps=20):
 
 
 PROGRAMS = {
+    "JAX-CFD: van Leer advection, 2048²": cfd_advection,
     "Veros: superbee advection, 256x256x60": veros_advection,
     "XLB: a lid-driven cavity, D2Q9 on 672², 20 steps": xlb_cavity,
 }

@@ -139,3 +139,10 @@ def test_a_long_program_is_cut_into_passes_and_planned_in_linear_time():
     got, notes = run_noted(jaxstencil.fuse(fun, backend="llvm"), noise(90))
     assert 2 <= passes(notes) == len(notes) <= 6
     assert_close(got, jax.jit(fun)(noise(90)))
+
+
+def test_a_rule_that_declines_declines_again():
+    """A gather at traced indices is tried where it is used, and then on a grid of its own."""
+    fun = lambda u, rows: 2 * (u * u)[rows[:, None], rows[::-1]] + 1
+    u, rows = noise(40, 40), np.arange(40) * 7 % 40
+    assert_close(jaxstencil.fuse(fun, backend="llvm")(u, rows), fun(u, rows))

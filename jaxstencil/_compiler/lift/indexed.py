@@ -84,18 +84,10 @@ def _gather(s: Lifter, value: Value, at: Indices, x: Value, indices: Value, **pa
     if s.constants.of(indices) is None and len(indexed) == 1 and not batching[0]:
         return _look_up(s, x, s.read(indices, [*batch, Index.fixed(0)]), window, params)
     moving = [index for index in batch if index.axis is not None]
-    chosen = tuple(index.offset if index.axis is None else slice(None) for index in batch)
-    key = value, *(index.offset if index.axis is None else None for index in batch)
-    if key not in s.templates:
-        s.templates[key] = lines = {}
-        for axis, table in _start_tables(s, indices, indexed, list(zip(*batching))).items():
-            (dim, line), end = _line(np.asarray(table[chosen])), shape[axis]
-            clamped = line.clip(0, end - max(params["slice_sizes"][axis], 1))
-            if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and np.any(line != clamped):
-                del s.templates[key]
-                raise Unsupported("some of its indices are out of bounds")
-            lines[axis] = dim, clamped
-    lines = s.templates[key]
+    entry = tuple(index.offset if index.axis is None else None for index in batch)
+    if (value, entry) not in s.templates:
+        s.templates[value, entry] = _gathered_lines(s, x, indices, entry, params)
+    lines = s.templates[value, entry]
 
     def from_axis(axis: int, place: list[Index]) -> Node:
         if axis == len(shape):
@@ -114,6 +106,21 @@ def _gather(s: Lifter, value: Value, at: Indices, x: Value, indices: Value, **pa
         return s.piecewise(moving[dim], [run.start for run in pieces], piece)
 
     return from_axis(0, [])
+
+
+def _gathered_lines(
+    s: Lifter, x: Value, indices: Value, entry: Sequence[int | None], params: Any
+) -> dict[int, tuple[int | None, np.ndarray]]:
+    """The `_line` of each indexed axis, clamped. `entry` is None where the batch is not fixed."""
+    _, _, indexed, *batching = params["dimension_numbers"]
+    chosen, lines = tuple(slice(None) if k is None else k for k in entry), {}
+    for axis, table in _start_tables(s, indices, indexed, list(zip(*batching))).items():
+        dim, line = _line(np.asarray(table[chosen]))
+        clamped = line.clip(0, x.aval.shape[axis] - max(params["slice_sizes"][axis], 1))
+        if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and np.any(line != clamped):
+            raise Unsupported("some of its indices are out of bounds")
+        lines[axis] = dim, clamped
+    return lines
 
 
 def _look_up(s: Lifter, x: Value, key: Node, window: dict[int, Index], params: Any) -> Node:
