@@ -29,7 +29,7 @@ HEADLINES = [
         "programs",
         "conjugate gradients, 2048², 10 steps",
         ["plain JAX"],
-        "fuse: conjugate gradients",
+        "fuse: a CG solver",
     ),
     ("stepping", "Jacobi, 4096², 50 steps", ["Devito", "plain JAX"], "Jacobi"),
     ("stepping", "Gray-Scott, 2048², wrap, 50 steps", ["Devito", "plain JAX"], "Gray-Scott"),

@@ -13,6 +13,7 @@ import jax
 from jax.extend import core
 
 from jaxstencil._base import compat, meshes
+from jaxstencil._base.sizes import comparable
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +31,12 @@ class Step:
     def avals(self) -> list[Any]:
         """The types of the results."""
         return [var.aval for var in self.eqn.outvars]
+
+    @property
+    def largest_size(self) -> float:
+        """Among its operands and results."""
+        avals = (*self.avals, *(value.aval for value in self.inputs))
+        return max((comparable(getattr(aval, "size", 0)) for aval in avals), default=0)
 
     def new_results(self) -> list[Value]:
         """Values compare by identity, so these differ from any that were made before."""

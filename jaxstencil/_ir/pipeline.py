@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxstencil._ir.index import Box, Indices, axis_name
+from jaxstencil._ir.index import Box, Indices, axis_name, hull, inside, whole
 from jaxstencil._ir.program import Node, Program, in_order, labels
 
 
@@ -147,6 +147,18 @@ class Pipeline:
     stages: list[list[Field]]
     readings: list[Reading]
     wraps: frozenset[int]
+
+    def __post_init__(self) -> None:
+        """Generated code trusts these, and would go out of bounds without them."""
+        made = {*self.carried, *self.loaded}
+        for stage, cells in zip(self.stages, self.cells):
+            assert made.issuperset(cell.field for cell in cells), "a field is read too early"
+            made.update(stage)
+        for field in made:
+            assert hull([field.box, whole(self.shape)]) == whole(self.shape), "a box is too large"
+            if field.operand is not None:
+                is_inside = inside(field.box, field.indices, field.operand.shape) == field.box
+                assert is_inside, "a field is loaded from outside its array"
 
     @functools.cached_property
     def carried(self) -> list[Field]:

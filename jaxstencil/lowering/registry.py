@@ -296,16 +296,8 @@ def _lower(
         for each in notes:
             note(each)
         if (reports := _reports.get()) is not None:
-            reports.append(
-                Report(
-                    primitive,
-                    [*ctx.avals_out, *ctx.avals_in],
-                    params,
-                    choice.backend,
-                    notes,
-                    passed_over | choice.passed_over,
-                )
-            )
+            avals, declined = [*ctx.avals_out, *ctx.avals_in], passed_over | choice.passed_over
+            reports.append(Report(primitive, avals, params, choice.backend, notes, declined))
         results = jax.tree.leaves(choice.results)
         got, expected = _signature(map(jax.typeof, results)), _signature(ctx.avals_out)
         if got != expected:

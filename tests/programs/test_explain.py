@@ -1,6 +1,7 @@
 """What `explain` says, and the errors of `fuse`."""
 
 import inspect
+import pathlib
 import re
 
 import jax
@@ -10,9 +11,13 @@ import pytest
 from jax import lax
 
 import jaxstencil
+import jaxstencil.lowering.llvm
 from examples import cavity, vortex_street
 from jaxstencil import explain, fuse
+from jaxstencil._compiler import passes
+from jaxstencil._compiler.pipeline.planner import Options
 from tests.programs.test_composition import smooth
+from tests.test_docs import program
 
 GRID = jax.ShapeDtypeStruct((128, 96), np.float32)
 
@@ -89,3 +94,11 @@ def test_the_cavity_has_the_known_vortex(tmp_path):
 def test_the_cylinder_sheds_vortices_at_the_usual_rate(tmp_path):
     """It is near 0.17 in the open, and the narrow channel raises it."""
     assert 0.16 < vortex_street.main(tmp_path / "picture.png", diameter=12, steps=9000) < 0.21
+
+
+def test_the_design_page_shows_the_pipeline_of_its_program():
+    page = pathlib.Path(__file__).parents[2] / "docs" / "design.md"
+    exec(program(page), names := {})
+    _, outputs = passes.prepared(jax.make_jaxpr(names["step"])(np.zeros(100)))
+    (phase,) = passes.in_phases(outputs, Options("llvm")).phases
+    assert f"```text\n{phase.pipeline}\n```" in page.read_text()

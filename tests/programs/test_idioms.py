@@ -123,11 +123,12 @@ def test_the_gradient_of_a_maximum_finds_its_cell_where_the_field_is_computed_tw
 
 def test_a_channel_can_be_picked_as_the_program_runs():
     def picked(f, level):
-        return f[..., level] * 2 - jnp.roll(f[..., 0], 1, 0)
+        return f.at[1:, :, level].add((f[..., level] * 2 - jnp.roll(f[..., 0], 1, 0))[1:])
 
-    for level in 1, 7:
-        fused = jaxstencil.fuse(picked, backend="llvm")
-        assert_one_pass(picked, fused, noise(9, 20, 3), jnp.int32(level))
+    fused, f = jaxstencil.fuse(picked, backend="llvm"), noise(9, 20, 3)
+    assert_one_pass(picked, fused, f, jnp.int32(1))
+    for level in 0, 2, 3, -1, -4:
+        assert_close(fused(f, jnp.int32(level)), picked(jnp.asarray(f), jnp.int32(level)))
 
 
 def test_a_long_program_is_cut_into_passes_and_planned_in_linear_time():
@@ -146,3 +147,17 @@ def test_a_rule_that_declines_declines_again():
     fun = lambda u, rows: 2 * (u * u)[rows[:, None], rows[::-1]] + 1
     u, rows = noise(40, 40), np.arange(40) * 7 % 40
     assert_close(jaxstencil.fuse(fun, backend="llvm")(u, rows), fun(u, rows))
+
+
+def test_operations_that_only_look_elementwise_stay_whole():
+    def fun(u):
+        halves = lax.bitcast_convert_type(u[0, 0], np.uint16)
+        return lax.top_k(2 * u, 37)[0] + jnp.roll(u, 1, 0), halves + 1
+
+    assert_close(jaxstencil.fuse(fun, backend="llvm")(noise(9, 37)), fun(jnp.asarray(noise(9, 37))))
+
+
+def test_an_update_whose_window_is_one_cell_on_the_axis_that_it_steps_along():
+    numbers = lax.ScatterDimensionNumbers((1, 2), (), (0,))
+    fun = lambda u: lax.scatter_add(u, np.arange(0, 9, 2)[:, None], 2 * u[:5, None], numbers)
+    assert_one_pass(fun, jaxstencil.fuse(fun, backend="llvm"), noise(9, 37))

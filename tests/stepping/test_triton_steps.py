@@ -71,7 +71,7 @@ def test_the_adjoint_is_fused_too():
     np.testing.assert_allclose(got, gradient("xla"), rtol=1e-4, atol=1e-5)
 
 
-def test_a_step_with_a_source_runs_its_stencils_on_triton():
+def test_a_step_with_a_source_runs_its_stages_on_triton():
     def run(backend):
         step = lambda u, x: (heat(backend)(u).at[3, 4].add(x), u[5, 5])
         return jaxstencil.scan(step, noise(9, 9), noise(3))[0]
@@ -80,7 +80,7 @@ def test_a_step_with_a_source_runs_its_stencils_on_triton():
         got = run("triton_interpreter")
     np.testing.assert_allclose(got, run("xla"), rtol=1e-5)
     assert "touches points" in notes[0]
-    assert "warps" in notes[1]
+    assert "launch" in notes[1]
 
 
 GRID = jax.ShapeDtypeStruct((4096, 4096), np.float32)

@@ -38,8 +38,7 @@ def _inner_barrier(step: Step) -> str | None:
 
 
 def is_small(step: Step) -> bool:
-    avals = (*step.avals, *(value.aval for value in step.inputs))
-    return all(getattr(aval, "size", _SMALL) < _SMALL for aval in avals)
+    return step.largest_size < _SMALL
 
 
 def within(steps: Iterable[Step]) -> Iterator[Step]:

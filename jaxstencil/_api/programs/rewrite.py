@@ -112,7 +112,9 @@ class _Rewriter:
             if (each in self.results or each.eqn.effects) and barrier(each):
                 results = self._bind_barrier(each, self._computed(each.inputs, each))
                 self.arrays.update((value, results[value.index]) for value in self.results[each])
-        return self._computed(self.program.outputs, None)
+        results = self._computed(self.program.outputs, None)
+        self.arrays.clear()  # They are tracers, which must not outlive their trace.
+        return results
 
     def _computed(self, values: Sequence[Value], user: Step | None) -> list[Any]:
         """The part behind `values` also gives what later ones would otherwise compute again."""
@@ -140,14 +142,10 @@ class _Rewriter:
     def _part(self, wanted: list[Value], steps: list[Step], behind: list[Value]) -> list[Any]:
         backend = backend_for(inner := list(within(steps)), self.backend)
         prospects = Prospects.of(inner, 2, self.constants)
-        is_worthwhile = prospects.is_anything
-        if self.backend == "auto":
-            is_worthwhile = prospects.is_promising or bool(
-                prospects.slices and prospects.computations
-            )
+        may_gain = prospects.has_neighbours if self.backend == "auto" else prospects.is_anything
         given = [x for x in behind if x in self.arrays or not (x.step or x.is_concrete)]
-        if not (self.wraps and is_worthwhile):
-            known = {x: self._leaf(x) for x in given} | ({} if self.wraps else self.tables)
+        if not (self.wraps and may_gain):
+            known = {x: self._leaf(x) for x in given}
             return graph.evaluate(wanted, known.get, known=known, constant=self._leaf, apply=_bind)
         self.has_changed, given = True, [x for x in given if x not in self.tables]
 

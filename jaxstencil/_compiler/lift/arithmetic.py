@@ -27,8 +27,14 @@ REDUCTIONS = {
 _MOST_PRODUCTS = 256
 
 
+def _changes_width(step: Step, **_: Any) -> str | None:
+    is_alike = step.avals[0].shape == step.inputs[0].aval.shape
+    return None if is_alike else "it is a bitcast between types of different sizes"
+
+
 @register(" ".join(movement.ELEMENTWISE - movement.UNCHANGED))
-@register("bitcast_convert_type clz lgamma nextafter population_count")
+@register("clz fmuladd le_to lgamma lt_to nextafter polynomial population_count")
+@register("bitcast_convert_type", _changes_width)
 def _elementwise(s: Lifter, value: Value, at: Indices, *xs: Value, **params: Any) -> Node:
     step = value.step
     assert step is not None

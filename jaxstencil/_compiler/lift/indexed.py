@@ -57,10 +57,9 @@ def _dynamic_update(s: Lifter, _: Value, at: Indices, x: Value, new: Value, *sta
 
 
 def _start_tables(
-    s: Lifter, indices: Value, indexed: Sequence[int], batching: Sequence[tuple[int, int]]
+    table: np.ndarray, indexed: Sequence[int], batching: Sequence[tuple[int, int]]
 ) -> dict[int, np.ndarray]:
     """For each axis of the operand that is indexed, where each entry of the batch starts."""
-    table = s.known(indices)
     starts = {int(axis): table[..., k] for k, axis in enumerate(indexed)}
     counts = np.indices(table.shape[:-1], sparse=True)
     return starts | {axis: np.broadcast_to(counts[k], table.shape[:-1]) for axis, k in batching}
@@ -114,7 +113,7 @@ def _gathered_lines(
     """The `_line` of each indexed axis, clamped. `entry` is None where the batch is not fixed."""
     _, _, indexed, *batching = params["dimension_numbers"]
     chosen, lines = tuple(slice(None) if k is None else k for k in entry), {}
-    for axis, table in _start_tables(s, indices, indexed, list(zip(*batching))).items():
+    for axis, table in _start_tables(s.known(indices), indexed, list(zip(*batching))).items():
         dim, line = _line(np.asarray(table[chosen]))
         clamped = line.clip(0, x.aval.shape[axis] - max(params["slice_sizes"][axis], 1))
         if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and np.any(line != clamped):
@@ -153,7 +152,7 @@ class _Block(NamedTuple):
     entry: dict[int, int]
 
 
-def _blocks(s: Lifter, x: Value, indices: Value, new: Value, params: Any) -> list[_Block]:
+def _blocks(x: Value, table: np.ndarray, new: Value, params: Any) -> list[_Block]:
     """Axes of the batch along which one index goes up evenly become those of a lattice."""
     window_dims, inserted, indexed, *batching = params["dimension_numbers"]
     shape, sizes = x.aval.shape, new.aval.shape
@@ -161,7 +160,7 @@ def _blocks(s: Lifter, x: Value, indices: Value, new: Value, params: Any) -> lis
     window_axes = [a for a in range(len(shape)) if a not in (*inserted, *batching[0])]
     dims = dict(zip(window_axes, window_dims))
     widths = [sizes[dims[axis]] if axis in dims else 1 for axis in range(len(shape))]
-    starts = _start_tables(s, indices, indexed, list(zip(*batching)))
+    starts = _start_tables(table, indexed, list(zip(*batching)))
     starts = {axis: table.astype(np.int64) for axis, table in starts.items()}
     if params["mode"] == lax.GatherScatterMode.CLIP:
         starts = {a: table.clip(0, shape[a] - widths[a]) for a, table in starts.items()}
@@ -199,24 +198,44 @@ def _scatter(
     s: Lifter, value: Value, at: Indices, x: Value, indices: Value, new: Value, **params: Any
 ) -> Node:
     assert value.step is not None
-    op, node, hits = UPDATES[value.step.name], s.read(x, at), 0
-    if not new.aval.size:
-        return node
-    if value not in s.templates:
-        s.templates[value] = _blocks(s, x, indices, new, params)
+    op, p = UPDATES[value.step.name], s.program
 
     def updated(block: _Block, old: Node, numbers: list[Index]) -> Node:
         place = {dim: Index.fixed(k) for dim, k in block.entry.items()}
         place |= {dim: numbers[axis] for axis, dim in block.dims.items()}
-        update = s.read(new, [place[dim] for dim in sorted(place)])
-        return update if op == "set" else combine(s.program, op, [old, update], old.dtype)
+        update = s.read(new, [place.get(dim, Index.fixed(0)) for dim in range(new.aval.ndim)])
+        return update if op == "set" else combine(p, op, [old, update], old.dtype)
 
-    for block in s.templates[value]:
-        old, node = (
-            node,
-            s.on_lattice(at, block.lattice, functools.partial(updated, block, node), node),
-        )
-        hits += node is not old
-    if hits > _MOST_BLOCKS_IN_A_PLANE:
-        raise Unsupported("it writes to scattered points")
-    return node
+    def written(blocks: list[_Block]) -> Node:
+        node, hits = s.read(x, at), 0
+        for block in blocks:
+            old = node
+            node = s.on_lattice(at, block.lattice, functools.partial(updated, block, old), old)
+            hits += node is not old
+        if hits > _MOST_BLOCKS_IN_A_PLANE:
+            raise Unsupported("it writes to scattered points")
+        return node
+
+    if not new.aval.size:
+        return s.read(x, at)
+    if value not in s.templates:
+        tables = _possible_indices(s, x, indices, params["dimension_numbers"])
+        s.templates[value] = [_blocks(x, table, new, params) for table in tables]
+    options = list(map(written, s.templates[value]))
+    if len(options) == 1:
+        return options[0]
+    channel = s.read(indices, [Index.fixed(indices.aval.size - 1)])
+    is_negative = p.apply("lt", channel, p.constant(0, channel.dtype))
+    return p.select(is_negative, options[0], choose(p, channel, options[1:]))
+
+
+def _possible_indices(s: Lifter, x: Value, indices: Value, numbers: Any) -> list[np.ndarray]:
+    """The one table, or else one for each of a few last channels, and for one past each end."""
+    step, count = indices.step, x.aval.shape[-1]
+    is_channel = numbers.scatter_dims_to_operand_dims[-1:] == (x.aval.ndim - 1,)
+    if s.constants.of(indices) is None and is_channel and count <= _MOST_PICKED:
+        *others, last = step.inputs if step and step.name == "concatenate" else [indices]
+        if last.aval.shape == (1,):
+            known = [s.known(each).astype(np.int64) for each in others]
+            return [np.concatenate([*known, [k]]) for k in range(-1, count + 1)]
+    return [s.known(indices)]

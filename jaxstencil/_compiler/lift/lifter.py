@@ -67,8 +67,8 @@ def runs(table: np.ndarray, start: int = 0) -> list[Run]:
 def obstacle(step: Step) -> str | None:
     """Why no rule can take this step, if that is plain from the step alone."""
     name = step.name
-    is_scalar = name in tables.DECOMPOSITIONS or any(name in ops for ops in tables.OPS.values())
-    if name not in RULES and not is_scalar:
+    # An operation that a user has taught a generator is elementwise. A decomposition need not be.
+    if name not in RULES and not any(name in ops for ops in tables.OPS.values()):
         return f"`{compat.display_name(step.eqn)}` is not local work on a grid"
     for aval in (*step.avals, *(value.aval for value in step.inputs)):
         if getattr(aval, "dtype", None) not in Program.dtypes:

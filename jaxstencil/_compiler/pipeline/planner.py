@@ -90,15 +90,9 @@ class Planner:
     def plan(self) -> Plan:
         self.walk()
         grids = sorted(self._grids, key=lambda grid: -grid.turn)
-        left = {
-            step: reason for step, reason in self.left.items() if reason and self._matters(step)
-        }
+        least = max((step.largest_size for step in self.costs.obstacles), default=0) / 64
+        left = {step: why for step, why in self.left.items() if why and step.largest_size > least}
         return Plan([grid.finish() for grid in grids if grid.readings], left, self._has_neighbours)
-
-    def _matters(self, step: Step) -> bool:
-        avals = (*step.avals, *(value.aval for value in step.inputs))
-        largest = max(getattr(value.aval, "size", 0) for value in self.values)
-        return any(64 * getattr(aval, "size", 0) > largest for aval in avals)
 
     def walk(self) -> None:
         for value in reversed(self.values):
