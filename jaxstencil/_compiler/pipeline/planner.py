@@ -46,17 +46,18 @@ Later = Callable[[], Node]
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """An array with fewer than `least_cells` gets no grid of its own, nor one with less work."""
+    """An array gets no grid of its own if it is smaller than these, or has less work for a cell."""
 
     backend: str
     least_cells: int = 2
+    least_row: int = 1
     least_work: float = 0
     may_decline: bool = False
 
     @classmethod
     def automatic(cls, backend: str) -> Options:
         """Where XLA is as fast, it is left to do the work."""
-        return cls(backend, least_cells=4096, least_work=2, may_decline=True)
+        return cls(backend, least_cells=4096, least_row=24, least_work=2, may_decline=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,7 +171,10 @@ class Planner:
         return self.costs.is_worth_writing(value, clusters(wants, shape), planes)
 
     def _is_large(self, value: Value) -> bool:
-        return math.prod(self.axes.extent(value.aval.shape)) >= self.options.least_cells
+        extent = self.axes.extent(value.aval.shape)
+        return (
+            math.prod(extent) >= self.options.least_cells and extent[-1] >= self.options.least_row
+        )
 
     def _deserves_a_grid(self, value: Value, step: Step) -> bool:
         if step.name == "transpose":
