@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax._src import checkify, effects, source_info_util
 from jax._src import config as private_config
 from jax._src import core as private_core
-from jax._src import effects, source_info_util
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import ad, batching
 from jax.extend import core, linear_util
@@ -264,6 +264,20 @@ def is_partitioned_by_xla(ctx: Any) -> bool:
 def register_dce(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     """`rule(used_results, eqn)` gives the operands used, and a smaller equation or None."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def check_as(primitive: core.Primitive, fun: Callable[..., Sequence[Any]]) -> None:
+    """Let `checkify` look for NaN and bad indices in `fun(*operands, **params)`, in its place."""
+
+    def rule(*args: Any, **params: Any) -> Any:
+        at = next(i for i, x in enumerate(args) if isinstance(x, checkify.Error))
+        context, (error, enabled, *operands) = args[:at], args[at:]
+        if enabled <= checkify.user_checks:
+            return error, primitive.bind(*operands, **params)
+        jaxpr = make_jaxpr(functools.partial(fun, **params), *operands)
+        return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *operands)
+
+    checkify.error_checks[primitive] = rule
 
 
 def jvp_jaxpr(

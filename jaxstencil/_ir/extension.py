@@ -16,7 +16,7 @@ from jaxstencil._ir.placement import may_be_split
 
 def source_index(index: Any, size: int, rules: tuple[str, str]) -> Any:
     """The index in `range(size)` that `index` reads. Zero fill gives the nearest end."""
-    low, high = (_mapped(index, size, rule) for rule in rules)
+    low, high = (mapped(index, size, rule) for rule in rules)
     return low if rules[0] == rules[1] else jnp.where(index < 0, low, high)
 
 
@@ -25,14 +25,15 @@ def period_of(rule: str, size: int) -> int:
     return max(1, {"wrap": size, "reflect": 2 * size - 2, "symmetric": 2 * size}.get(rule, 1))
 
 
-def _mapped(index: Any, size: int, rule: str) -> Any:
+def mapped(index: Any, size: int, rule: str, xp: Any = jnp) -> Any:
+    """`source_index` for one rule. With NumPy as `xp`, it is worked out even while tracing."""
     if rule in ("zero", "edge") or size == 1:
-        return jnp.clip(index, 0, size - 1)
+        return xp.clip(index, 0, size - 1)
     if rule == "wrap":
         return index % size
     period = period_of(rule, size)
     phase = index % period
-    return jnp.minimum(phase, period - int(rule == "symmetric") - phase)
+    return xp.minimum(phase, period - int(rule == "symmetric") - phase)
 
 
 def extend(array: Any, axis: int, below: int, above: int, rules: tuple[str, str]) -> Any:
@@ -104,7 +105,7 @@ def fold(extended: Any, below: list[int], shape: list[int], rules: list[tuple[st
             for rule, (start, stop) in zip(rules[axis], rims):
                 if rule != "zero" and start < stop:
                     rim = fold_from(block[(*inside[:axis], slice(start, stop))], axis + 1)
-                    sources = _mapped(jnp.arange(start, stop) - below[axis], shape[axis], rule)
+                    sources = mapped(jnp.arange(start, stop) - below[axis], shape[axis], rule)
                     result = result.at[(*[slice(None)] * axis, sources)].add(rim)
         return result
 

@@ -240,9 +240,9 @@ def collect_notes() -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def notes_if_it_succeeds() -> Iterator[None]:
+def notes_if_it_succeeds() -> Iterator[list[str]]:
     with collect_notes() as notes:
-        yield
+        yield notes
     for each in notes:
         note(each)
 
@@ -288,13 +288,11 @@ def _lower(
 
     passed_over = {}
     if name != backend_name(backend):
-        passed_over["llvm"] = "XLA splits this between devices, and cannot split native code"
+        passed_over["llvm"] = "native code cannot be exported, or split between devices by XLA"
 
     def checked(*arrays: Any) -> list[Any]:
-        with collect_notes() as notes:
+        with notes_if_it_succeeds() as notes:
             choice = run(primitive, name, platform, arrays, params)
-        for each in notes:
-            note(each)
         if (reports := _reports.get()) is not None:
             avals, declined = [*ctx.avals_out, *ctx.avals_in], passed_over | choice.passed_over
             reports.append(Report(primitive, avals, params, choice.backend, notes, declined))

@@ -128,14 +128,14 @@ class _Parts:
         advance(Role.AFTER, list(dict.fromkeys(self.late_ys)))
         return carry, [tables[y] for y in roles.ys]
 
-    def is_whole(self, value: Value) -> bool:
+    def _is_compiled(self, value: Value) -> bool:
         """Whether a gather was compiled, in which case all of its points are inside."""
         assert value.step is not None
         return not any(feed.values == value.step.inputs[1:] for feed in self.feeds)
 
     def _filled(self, value: Value, rows: Any, count: Any) -> Any:
         """Points that are outside the grid have been read as zero."""
-        if (step := value.step) is None or step.name != "gather" or self.is_whole(value):
+        if (step := value.step) is None or step.name != "gather" or self._is_compiled(value):
             return rows
         cells = points.flat(step, *(self.fixed[x] for x in step.inputs[1:]))
         cells = meshes.on_current_mesh(cells)

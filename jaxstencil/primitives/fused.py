@@ -112,6 +112,7 @@ ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 batching.fancy_primitive_batchers[fused_p] = _batch
 partial_eval.custom_partial_eval_rules[fused_p] = _split
+compat.check_as(fused_p, lambda *arrays, jaxpr, backend: call(jaxpr, *arrays))
 compat.register_dce(fused_p, _without_dead_code)
 registry.register_lowering(fused_p, "xla", lambda *arrays, jaxpr: call(jaxpr, *arrays))
 built_in.register_llvm(fused_p, "lifted", "lower_call")

@@ -11,10 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxstencil import Neumann, stencil
+from jaxstencil import Neumann, fuse, stencil
 from jaxstencil.lowering.llvm import compiler, host, native
 from tests import reference
+from tests.programs import test_idioms
+from tests.programs.compiled import assert_close
 from tests.reference import noise
+from tests.stepping.programs import random_schedule
 
 
 def guarded(values, side):
@@ -31,7 +34,7 @@ def guarded(values, side):
     return copy
 
 
-def call_on_guarded_arrays(emit_task, operands, results, *, tasks, scratch_bytes):
+def call_on_guarded_arrays(emit_task, operands, results, *, tasks, scratch_bytes, aliases=(), **_):
     """Stands in for `native.call`, since XLA would move the arrays to memory of its own."""
     task = native.define_task(emit_task, operands, results, tasks)
     task.linkage = "external"
@@ -42,6 +45,8 @@ def call_on_guarded_arrays(emit_task, operands, results, *, tasks, scratch_bytes
     def run(*arrays):
         for side in "below", "above":
             unwritten = [np.full(x.shape, 77, x.dtype) for x in results]
+            for operand, result in dict(aliases).items():
+                unwritten[result] = arrays[operand]
             buffers = [guarded(x, side) for x in (*arrays, *unwritten)]
             scratch = guarded(np.full(-(-scratch_bytes // 64) * 64, 255, np.uint8), side)
             table = np.array([x.ctypes.data for x in buffers], np.uintp)
@@ -49,7 +54,8 @@ def call_on_guarded_arrays(emit_task, operands, results, *, tasks, scratch_bytes
                 signature(address)(table.ctypes.data, index, scratch.ctypes.data)
         return buffers[len(arrays) :]
 
-    return jax.pure_callback(run, list(results), *operands)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
+    return jax.pure_callback(run, shapes, *operands)
 
 
 @pytest.fixture
@@ -140,3 +146,13 @@ def test_indices_have_64_bits(monkeypatch):
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
     signature(address)(table.ctypes.data, last, scratch.ctypes.data)
     assert result[-1, -3:].tolist() == [4, 9, 10]
+
+
+@pytest.mark.parametrize("name", ["roll", "reflect", "einsum", *test_idioms.RESHAPING])
+def test_lifted_programs(name, guard_pages):
+    fun, shape = test_idioms.RESHAPING.get(name), (21, 37)
+    if fun is None:
+        step, shape = test_idioms.CASES[name]
+        fun = lambda u: jax.lax.scan(lambda u, _: (step(u), u[1:]), u, length=4)
+    with random_schedule(np.random.default_rng(len(name))):
+        assert_close(fuse(fun, backend="llvm")(noise(*shape)), jax.jit(fun)(noise(*shape)))

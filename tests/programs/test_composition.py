@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 import jaxstencil
@@ -119,6 +120,35 @@ def test_prints_in_a_step_keep_their_order_and_the_rest_is_fused():
         jax.effects_barrier()
         assert passes(notes)
         assert_close([got, np.float32(seen)], [looped(2, U), jnp.stack([U, smooth(U)])[:, 0, 0]])
+
+
+def test_a_solver_of_jaxs_has_its_operator_fused_and_keeps_its_gradient():
+    product = lambda x: 5 * x - jnp.roll(x, 1, 0) - jnp.roll(x, -1, 0)
+    misfit = lambda b: jax.scipy.sparse.linalg.cg(product, b, maxiter=9)[0].var()
+    got, notes = run_noted(jax.grad(fuse(misfit)), U)
+    assert passes(notes)
+    assert_close(got * U.size, jax.grad(misfit)(U) * U.size, 1e-4)
+
+
+def test_checkify_finds_a_nan_inside():
+    looped_log = lambda u: lax.fori_loop(0, 2, lambda _, u: smooth(jnp.log(u)), u)
+    for fun in lambda u: smooth(jnp.log(u)), looped_log:
+        checked = checkify.checkify(fuse(fun), checkify.float_checks)
+        assert "log" in checked(U - 9)[0].get()
+        error, got = checked(U + 9)
+        assert error.get() is None
+        assert_close(got, fun(U + 9))
+
+
+def test_a_history_in_the_state_is_not_checkpointed():
+    def recorded(u):
+        step = lambda k, s: (smooth(s[0]), s[1].at[k].set(s[0]))
+        return lax.fori_loop(0, 400, step, (u, jnp.zeros((400, *u.shape))))[1].var()
+
+    ours, theirs = (jax.jit(jax.grad(f)).lower(U).compile() for f in (fuse(recorded), recorded))
+    assert is_native(ours.as_text())
+    sizes = [each.memory_analysis().temp_size_in_bytes for each in (ours, theirs)]
+    assert sizes[0] < 1.5 * sizes[1]
 
 
 def test_results_that_are_not_used_are_not_computed():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from jax.extend import core
 from jaxstencil._api.programs.barriers import barrier, is_small, within
 from jaxstencil._base import compat
 from jaxstencil._compiler.lift.constants import Constants, is_table
+from jaxstencil._compiler.lift.indexed import UPDATES
+from jaxstencil._compiler.lift.lifter import MOST_CHANNELS
+from jaxstencil._compiler.pipeline.costs import only_moves
 from jaxstencil._compiler.pipeline.prospects import Prospects
 from jaxstencil._ir import graph, jaxprs
 from jaxstencil._ir.graph import Value, as_graph
@@ -57,21 +61,24 @@ def as_time_steps(eqn: core.JaxprEqn, arrays: Sequence[Any], backend: str) -> li
         count = jnp.where(carry[1] > carry[0], carry[1] - carry[0], 0).astype(jnp.int32)
     else:
         return None
-    if not _steps_a_grid(body, consts, backend):
+    if not _steps_a_grid(body, consts, carry, backend):
         return None
-    step = lambda carry, x: loop.but(carries=len(carry)).outputs(
-        jaxprs.call(body, *consts, *carry, *x)
-    )
+    loop = loop.but(carries=len(carry))
+    step = lambda carry, x: loop.outputs(jaxprs.call(body, *consts, *carry, *x))
     carry, ys = run_steps(step, count, list(map(jnp.asarray, carry)), xs, loop)
     return [*carry, *ys]
 
 
-def _steps_a_grid(body: Jaxpr, consts: Sequence[Any], backend: str) -> bool:
+def _steps_a_grid(body: Jaxpr, consts: Sequence[Any], carry: Sequence[Any], backend: str) -> bool:
     """Reverse mode runs steps again, which does not pay if XLA does much of each."""
     inputs, outputs = as_graph(body)
     steps = graph.steps_behind(outputs)
     if body.effects or any(barrier(step) and not is_small(step) for step in steps):
         return False
+    computed = (x for x in within(steps) if not (only_moves(x) or x.name in UPDATES))
+    most = MOST_CHANNELS * max((step.largest_size for step in computed), default=math.inf)
+    if any(np.size(x) > most for x in carry):
+        return False  # It would copy a long history, kept in the state, into each checkpoint.
     constants = Constants({x: np.asarray(c) for x, c in zip(inputs, consts) if is_table(c)})
     prospects = Prospects.of(within(steps), _LEAST_CELLS if backend == "auto" else 2, constants)
     return prospects.has_neighbours if backend == "auto" else prospects.is_anything

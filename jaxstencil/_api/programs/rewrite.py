@@ -23,14 +23,16 @@ from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.lift.constants import LARGEST_TABLE, Constants
 from jaxstencil._compiler.pipeline.costs import only_moves
 from jaxstencil._compiler.pipeline.prospects import Prospects
-from jaxstencil._ir import graph, jaxprs
+from jaxstencil._ir import graph, jaxprs, movement
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.jaxprs import Jaxpr
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.fused import run_fused
 from jaxstencil.primitives.steps.primitive import backend_for
 
-_ENTERED = frozenset("cond custom_jvp_call custom_vjp_call jit remat2 scan while".split())
+_ENTERED = movement.names(
+    "cond custom_jvp_call custom_linear_solve custom_vjp_call jit remat2 scan while"
+)
 _COMPILED = ("fused", "stencil", "steps")
 
 # The inputs of a body that are given constant integers, by their variables.

@@ -22,6 +22,7 @@ from jaxstencil._compiler.lift.moves import padded
 from jaxstencil._compiler.scalar.array_ops import combine
 from jaxstencil._compiler.scalar.stencil import points_of, scalar_results
 from jaxstencil._ir import graph
+from jaxstencil._ir.extension import mapped
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.index import Index, Indices
 from jaxstencil._ir.kernel import Kernel, Point, Position, Tap, box_shape
@@ -160,13 +161,7 @@ def _extension(
             return [(start, None)] * (start < stop)
         if stop - start > 16 * size + _MOST_TAPS:
             raise Unsupported("the stencil reaches much further than the grid is long")
-        cells = np.arange(start, stop)
-        if rule in ("edge", "wrap") or size == 1:
-            sources = cells % size if rule == "wrap" else cells.clip(0, size - 1)
-        else:
-            gap = rule == "symmetric"
-            phase = cells % (period := 2 * (size - 1 + gap))
-            sources = np.minimum(phase, period - gap - phase)
+        sources = mapped(np.arange(start, stop), size, rule, np)
         return [(run.start, run) for run in runs(sources, start)]
 
     low, high = touched

@@ -7,7 +7,6 @@ it needs is then wanted, or due, in its turn. Nodes are built afterwards, going 
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import math
@@ -17,14 +16,15 @@ import numpy as np
 
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.lift.arithmetic import REDUCTIONS
-from jaxstencil._compiler.lift.lifter import Element, Lifter, replaced
+from jaxstencil._compiler.lift.lifter import Lifter
 from jaxstencil._compiler.pipeline.axes import Axes
 from jaxstencil._compiler.pipeline.costs import Costs, only_moves
+from jaxstencil._compiler.pipeline.demand import Demand, Later
 from jaxstencil._compiler.pipeline.fields import Feed, Grid, Phase
-from jaxstencil._compiler.pipeline.wants import NEAR, Cluster, Want, clusters, narrowed
+from jaxstencil._compiler.pipeline.wants import Cluster, Want, clusters
 from jaxstencil._ir import graph, movement
 from jaxstencil._ir.graph import Step, Value
-from jaxstencil._ir.index import Box, Index, Indices, clipped, inside, volume
+from jaxstencil._ir.index import volume
 from jaxstencil._ir.kernel_view import kernel_of
 from jaxstencil._ir.pipeline import Field, Parameter, Planes, Reading, Source
 from jaxstencil._ir.placement import backend_name
@@ -32,16 +32,12 @@ from jaxstencil._ir.program import Node
 
 # The turn before which a program's results are due.
 END = -1
-_MOST_WALL_CASES = 64
 # Each stage widens the margins by which tiles overlap.
 _MOST_STAGES = 12
 # Starting on a row costs as much as moving this many of its cells.
 _ROW_COST = 64
 # The CPU's generator calls the C library for these, a lane at a time, where XLA has vector code.
 _FASTER_ON_XLA = movement.names("acosh asinh atanh erf erfc lgamma nextafter")
-
-# Gives a node, once the nodes of earlier values are built.
-Later = Callable[[], Node]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +76,7 @@ class Planner:
         self.lifter = Lifter(options.backend.removesuffix("_interpreter"))
         self.program = self.lifter.program
         self.axes, self.costs = Axes(self.values), Costs(self.values)
-        self.wanted: dict[Value, dict[object, Want]] = collections.defaultdict(dict)
+        self.demand = Demand(self.lifter, self.axes)
         self.due = dict.fromkeys(outputs, END)
         self.left: dict[Step, str] = {}
         self._has_neighbours = False
@@ -97,7 +93,7 @@ class Planner:
 
     def walk(self) -> None:
         for value in reversed(self.values):
-            wants = list(self.wanted.pop(value, {}).values())
+            wants = self.demand.take(value)
             self._has_neighbours = self._has_neighbours or _reads_twice(wants)
             if wants or value in self.due:
                 self.place(value, wants)
@@ -134,7 +130,7 @@ class Planner:
                 raise Unsupported("")
             self.reduce(value, self._grid(step.inputs[0].aval.shape, latest + 1))
             return wants
-        is_inline = value not in self.due and not self.is_wasteful(value, wants)
+        is_inline = value not in self.due and not self._is_wasteful(value, wants)
         if (reason := self.attempt(value, wants) if is_inline else "") is None:
             return []
         if not self._deserves_a_grid(value, step):
@@ -144,26 +140,17 @@ class Planner:
                 return []
             raise Unsupported(reason)
         first = [want for want in wants if want.grid.turn == latest]
-        is_shallow = all(max(want.levels) < _MOST_STAGES for want in first)
-        if (
-            first
-            and is_shallow
-            and self.due.get(value, END) < latest
-            and self._can_keep(value, first)
-        ):
+        if first and self.due.get(value, END) < latest and self._can_keep(value, first):
             self.write(value, first[0].grid, first)
             return [want for want in wants if want.grid.turn < latest]
         self.write(value, self._grid(shape, latest + 1), [])
         return wants
 
     def reduces_a_grid(self, step: Step) -> bool:
-        if step.name not in REDUCTIONS:
-            return False
-        return not set(self.axes.grid_dims(step.inputs[0].aval.shape)).isdisjoint(
-            step.eqn.params["axes"]
-        )
+        dims = self.axes.grid_dims(step.inputs[0].aval.shape) if step.name in REDUCTIONS else ()
+        return any(dim in step.eqn.params["axes"] for dim in dims)
 
-    def is_wasteful(self, value: Value, wants: Sequence[Want]) -> bool:
+    def _is_wasteful(self, value: Value, wants: Sequence[Want]) -> bool:
         shape, level = value.aval.shape, max(max(want.levels) for want in wants)
         if level >= _MOST_STAGES and value.step and not only_moves(value.step):
             return True
@@ -178,9 +165,8 @@ class Planner:
 
     def _deserves_a_grid(self, value: Value, step: Step) -> bool:
         if step.name == "transpose":
-            order = [
-                step.eqn.params["permutation"][d] for d in self.axes.grid_dims(value.aval.shape)
-            ]
+            permutation = step.eqn.params["permutation"]
+            order = [permutation[dim] for dim in self.axes.grid_dims(value.aval.shape)]
             if order != sorted(order):
                 return False  # On its grid, every array before it would be read across its rows.
         elif step.name in ("broadcast_in_dim", "reshape", "squeeze", *movement.UNCHANGED):
@@ -202,7 +188,8 @@ class Planner:
     def _can_keep(self, value: Value, wants: Sequence[Want]) -> bool:
         """Whether the grid that these are on can serve them from the planes that it writes."""
         grid, shape = wants[0].grid, value.aval.shape
-        if any(want.grid is not grid for want in wants) or not self.axes.fits(shape, grid.shape):
+        is_apart = any(x.grid is not grid or max(x.levels) >= _MOST_STAGES for x in wants)
+        if is_apart or not self.axes.fits(shape, grid.shape):
             return False
         kept = self.planes(value, grid)
         return len(clusters([*kept, *wants], shape)) == len(kept)
@@ -210,11 +197,6 @@ class Planner:
     def planes(self, value: Value, grid: Grid) -> list[Want]:
         box, planes = self.axes.planes(value.aval.shape, grid.shape)
         return [Want(grid, indices, box, is_kept=True) for indices in planes]
-
-    def want(self, value: Value, want: Want) -> Want:
-        if (merged := self.wanted[value].setdefault(want.key, want)) is not want:
-            merged.merge(want)
-        return merged
 
     def held(self, value: Value, kept: Sequence[Want]) -> Planes:
         """The fields of some wants from `planes`, which are filled in once there are nodes."""
@@ -229,7 +211,7 @@ class Planner:
 
     def keep(self, value: Value, grid: Grid) -> Planes:
         """Want all of a value that is yet to be placed."""
-        return self.held(value, [self.want(value, x) for x in self.planes(value, grid)])
+        return self.held(value, [self.demand.add(value, x) for x in self.planes(value, grid)])
 
     def write(self, value: Value, grid: Grid, wants: Sequence[Want]) -> None:
         self.compute(value, [*(kept := self.planes(value, grid)), *wants])
@@ -283,13 +265,13 @@ class Planner:
         for cluster, node in stored.items():
             self.store(cluster, node, levels[cluster])
         for want, node in inline:
-            built = self._resolved(node, want.grid, want.box, want.levels)
+            built = self.demand.resolved(node, want.grid, want.box, want.levels)
             self._builds.append(functools.partial(_set_node, want, built))
 
     def store(
         self, cluster: Cluster, node: Node, level: int, sources: Sequence[Source] = ()
     ) -> None:
-        built = self._resolved(node, cluster.grid, cluster.box, frozenset({level}))
+        built = self.demand.resolved(node, cluster.grid, cluster.box, frozenset({level}))
 
         def build() -> None:
             field = cluster.grid.computed(built(), cluster.box, level)
@@ -297,48 +279,6 @@ class Planner:
             serve(cluster, field)
 
         self._builds.append(build)
-
-    def _resolved(self, node: Node, grid: Grid, box: Box, levels: frozenset[int]) -> Later:
-        """Want the elements that an expression reads."""
-        node, inputs = narrowed(self.program, node, box)
-        reads = {
-            x: self._read(label.value, Want(grid, label.indices, cells, levels))
-            for x, cells in inputs.items()
-            if isinstance(label := x.params["label"], Element)
-        }
-        return lambda: self.program.substitute([node], {x: read() for x, read in reads.items()})[0]
-
-    def _read(self, value: Value, want: Want) -> Later:
-        if (box := inside(want.box, want.indices, value.aval.shape)) is None:
-            return lambda: self.lifter.zero(value)
-        wall = next(iter(self._walls(value, want.grid, want.indices, box)), None)
-        if wall is None:
-            merged = self.want(value, dataclasses.replace(want, box=box))
-            return lambda: merged.node
-        dim, axis = wall
-        cells, cases = range(*box[axis]), []
-        for cell in cells:
-            index = Index(axis, want.indices[dim].at(cell) - cell)
-            indices, layer = replaced(want.indices, dim, index), clipped(box, axis, cell, cell + 1)
-            cases.append(self._read(value, Want(want.grid, indices, layer, want.levels)))
-        return lambda: self.lifter.piecewise(Index(axis), cells, lambda k: cases[k]())
-
-    def _walls(self, value: Value, grid: Grid, at: Indices, box: Box) -> list[tuple[int, int]]:
-        """Where a thin box repeats or mirrors a field, each layer of it just reads a neighbour.
-
-        Returns such axes of the array, each with that of the grid.
-        """
-        if not self.axes.fits(value.aval.shape, grid.shape):
-            return []
-        followed, walls, layers = {index.axis for index in at}, [], [1]
-        for axis, dim in enumerate(self.axes.grid_dims(value.aval.shape)):
-            index, thickness = at[dim], box[axis][1] - box[axis][0]
-            is_own = index.axis == axis or (index.axis is None and axis not in followed)
-            is_thin = thickness <= min(NEAR, max(grid.shape[axis] // 2, 8))
-            if is_own and is_thin and (index.stride, index.divisor) != (1, 1):
-                walls.append((dim, axis))
-                layers.append(thickness)
-        return walls if math.prod(layers) <= _MOST_WALL_CASES else []
 
 
 def _reads_twice(wants: Sequence[Want]) -> bool:

@@ -175,6 +175,10 @@ def _abstract_eval(*_: Any, jaxpr: core.ClosedJaxpr, loop: Loop, backend: str) -
     return result_avals(jaxpr, loop), jaxpr.effects
 
 
+def _one_by_one(*arrays: Any, backend: str, **params: Any) -> list[Any]:
+    return registry.get_lowering(steps_p, "xla")(*arrays, **params)
+
+
 def _without_dead_code(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], Any]:
     jaxpr, loop = eqn.params["jaxpr"], eqn.params["loop"]
     if jaxpr.effects or loop.progress or not any(used):
@@ -198,6 +202,7 @@ def _without_dead_code(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool]
 
 
 keep_whole(steps_p)
+compat.check_as(steps_p, _one_by_one)
 compat.register_dce(steps_p, _without_dead_code)
 steps_p.def_effectful_abstract_eval(_abstract_eval)
 built_in.register_xla(steps_p, "steps")

@@ -41,7 +41,7 @@ class Tile:
         return cls(code, layout, scratch, numbers, owned, depth)
 
     def own(self, box: Sequence[tuple[int, int]]) -> Box:
-        return {axis: self._clipped(ends, axis, box) for axis, ends in self.owned.items()}
+        return {axis: _clipped(ends, box[axis]) for axis, ends in self.owned.items()}
 
     def region(self, field: Field, level: Int | int) -> Box:
         """The cells of a field that later stages need."""
@@ -49,15 +49,10 @@ class Tile:
         for axis, (start, stop) in self.owned.items():
             margins = [self._margin(field, level, axis, side) for side in (0, 1)]
             ends = start - margins[0], stop + margins[1]
-            if not self.layout.is_periodic(axis):
-                ends = ends[0].max(field.box[axis][0]), ends[1].min(field.box[axis][1])
-            region[axis] = ends
+            region[axis] = (
+                ends if self.layout.is_periodic(axis) else _clipped(ends, field.box[axis])
+            )
         return region
-
-    def _clipped(self, ends: tuple[Int, Int], axis: int, box: Any) -> tuple[Int, Int]:
-        low, high = box[axis]
-        is_all = (low, high) == (0, self.layout.geometry.shape[axis])
-        return ends if is_all else (ends[0].max(low), ends[1].min(high))
 
     def _margin(self, field: Field, level: Int | int, axis: int, side: int) -> Int | int:
         skew = self.layout.geometry.skews[axis, side]
@@ -113,3 +108,7 @@ class Tile:
 
 def within(index: Int, ends: tuple[Any, Any]) -> Int:
     return (index >= ends[0]) & (index < ends[1])
+
+
+def _clipped(ends: tuple[Int, Int], bounds: tuple[int, int]) -> tuple[Int, Int]:
+    return ends[0].max(bounds[0]), ends[1].min(bounds[1])
