@@ -100,7 +100,7 @@ def test_triton_takes_the_same_programs(name):
 
 @pytest.mark.parametrize("make", plain_programs.PROGRAMS.values(), ids=lambda make: make.__name__)
 def test_auto_compiles_each_benchmark(make):
-    fun, arguments = make(8 if make.__name__ in ("total_variation", "chambolle") else 16)
+    fun, arguments = make(5 if make.__name__ in ("total_variation", "chambolle") else 16)
     got, notes = run_noted(jaxstencil.fuse(fun), *arguments)
     assert passes(notes) and not [note for note in notes if "left to XLA" in note]
     is_stepwise = any(note.startswith("no, since") for note in notes)

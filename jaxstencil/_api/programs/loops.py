@@ -61,7 +61,7 @@ def as_time_steps(eqn: core.JaxprEqn, arrays: Sequence[Any], backend: str) -> li
         count = jnp.where(carry[1] > carry[0], carry[1] - carry[0], 0).astype(jnp.int32)
     else:
         return None
-    if not _steps_a_grid(body, consts, carry, backend):
+    if not _steps_a_grid(body, consts, len(carry), backend):
         return None
     loop = loop.but(carries=len(carry))
     step = lambda carry, x: loop.outputs(jaxprs.call(body, *consts, *carry, *x))
@@ -69,7 +69,7 @@ def as_time_steps(eqn: core.JaxprEqn, arrays: Sequence[Any], backend: str) -> li
     return [*carry, *ys]
 
 
-def _steps_a_grid(body: Jaxpr, consts: Sequence[Any], carry: Sequence[Any], backend: str) -> bool:
+def _steps_a_grid(body: Jaxpr, consts: Sequence[Any], carries: int, backend: str) -> bool:
     """Reverse mode runs steps again, which does not pay if XLA does much of each."""
     inputs, outputs = as_graph(body)
     steps = graph.steps_behind(outputs)
@@ -77,7 +77,7 @@ def _steps_a_grid(body: Jaxpr, consts: Sequence[Any], carry: Sequence[Any], back
         return False
     computed = (x for x in within(steps) if not (only_moves(x) or x.name in UPDATES))
     most = MOST_CHANNELS * max((step.largest_size for step in computed), default=math.inf)
-    if any(np.size(x) > most for x in carry):
+    if any(x.step and x.step.name in UPDATES and x.aval.size > most for x in outputs[:carries]):
         return False  # It would copy a long history, kept in the state, into each checkpoint.
     constants = Constants({x: np.asarray(c) for x, c in zip(inputs, consts) if is_table(c)})
     prospects = Prospects.of(within(steps), _LEAST_CELLS if backend == "auto" else 2, constants)
