@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxstencil
 from jaxstencil import fuse
+from jaxstencil.lowering import registry
 from tests import no_gpu
 from tests.programs.compiled import assert_close, assert_one_pass, passes, run_noted
 from tests.programs.test_idioms import clipped
@@ -210,5 +211,7 @@ def test_lifted_programs_compile_for_an_h100():
         return jnp.pad(f.sum(-1), 1, "reflect")[::2, 1:] ** 2, jnp.diff(f, axis=0).max()
 
     colours = jax.ShapeDtypeStruct((1024, 1024, 3), np.float32)
-    hlo = no_gpu.compiled_for_h100(fuse(fun, backend="triton"), colours).as_text()
-    assert "jaxstencil_steps" in hlo and "jaxstencil_stage" in hlo
+    with registry.collect_notes() as notes:
+        hlo = no_gpu.compiled_for_h100(fuse(fun, backend="triton"), colours).as_text()
+    assert "triton_kernel_call" in hlo
+    assert "steps per pass" in notes[0] and passes(notes) == len(notes) > 1, notes

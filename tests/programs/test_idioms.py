@@ -161,3 +161,12 @@ def test_an_update_whose_window_is_one_cell_on_the_axis_that_it_steps_along():
     numbers = lax.ScatterDimensionNumbers((1, 2), (), (0,))
     fun = lambda u: lax.scatter_add(u, np.arange(0, 9, 2)[:, None], 2 * u[:5, None], numbers)
     assert_one_pass(fun, jaxstencil.fuse(fun, backend="llvm"), noise(9, 37))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", ["walls", "one channel"])
+def test_triton_takes_several_steps_in_a_launch(name):
+    fun, shape = CASES[name]
+    looped = lambda u: lax.fori_loop(0, 5, lambda _, u: fun(u), u)
+    fused = jaxstencil.fuse(looped, backend="triton_interpreter")
+    assert "per pass" in assert_one_pass(looped, fused, noise(70, 75, *shape[2:]))
