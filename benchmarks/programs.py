@@ -19,11 +19,11 @@ def compiled(fun, arguments):
     return functools.partial(run, *leaves), time.perf_counter() - start
 
 
-def compare(plain, ours, arguments, seconds=3):
+def compare(plain, ours, arguments):
     """The times of a call, and how much of the allowance for compiling was used."""
     (theirs, allowed), (mine, taken) = (compiled(fun, arguments) for fun in (plain, ours))
     harness.assert_agree(mine(), theirs(), 1e-4)
-    times = harness.race({"jaxstencil": mine, "plain JAX": theirs}, seconds=seconds)
+    times = harness.race({"jaxstencil": mine, "plain JAX": theirs}, seconds=3)
     return times, 100 * taken / (2 * allowed + 2)
 
 
@@ -60,7 +60,7 @@ def worst(report):
     found = {}
     for job, make in hard_programs.PROGRAMS.items():
         fun, arguments = make()
-        found[job] = times = compare(fun, jaxstencil.fuse(fun), arguments, seconds=1)[0]
+        found[job] = times = compare(fun, jaxstencil.fuse(fun), arguments)[0]
         print(f"  {job}: {times['plain JAX'] / times['jaxstencil']:.2f}x", flush=True)
     ratio = min(times["plain JAX"] / times["jaxstencil"] for times in found.values())
     report.figure(

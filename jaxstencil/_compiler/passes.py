@@ -20,6 +20,7 @@ from jaxstencil._ir.loop import Loop
 
 # Below this, XLA's own loop keeps an elementwise step in the nearest cache.
 _LEAST_ELEMENTWISE_CELLS = 1 << 16
+_NOTHING_TO_GAIN = "it has no work on the neighbours of a large grid, so XLA is as fast"
 
 
 def prepared(jaxpr: core.ClosedJaxpr) -> tuple[list[Value], list[Value]]:
@@ -66,6 +67,3 @@ def invariants(outputs: Sequence[Value], consts: Iterable[Value]) -> list[Value]
             found[value] = not is_cheap_to_repeat(value.step)
             pending += [] if found[value] else value.step.inputs
     return [value for value, is_hoisted in found.items() if is_hoisted]
-
-
-_NOTHING_TO_GAIN = "it has no work on the neighbours of a large grid, so XLA is as fast"

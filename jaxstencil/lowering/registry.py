@@ -163,10 +163,15 @@ class Report:
     passed_over: dict[str, str]
 
 
-def first_choice(platform: str) -> str:
-    """What "auto" tries first."""
-    is_off = os.environ.get("JAXSTENCIL_NATIVE") == "0"
-    return "xla" if is_off else next(iter(_PREFERRED.get(platform, ())), "xla")
+def first_choice() -> str:
+    """What "auto" tries first, on the default platform."""
+    return (
+        "xla" if _is_switched_off() else next(iter(_PREFERRED.get(default_platform(), ())), "xla")
+    )
+
+
+def _is_switched_off() -> bool:
+    return os.environ.get("JAXSTENCIL_NATIVE") == "0"
 
 
 def run(
@@ -179,7 +184,7 @@ def run(
     """Trace the first rule that accepts, out of those that `backend` allows."""
     table = _table(primitive)
     preferred = [name for name in _PREFERRED.get(platform, ()) if name in table]
-    is_switched_off = backend == "auto" and os.environ.get("JAXSTENCIL_NATIVE") == "0"
+    is_switched_off = backend == "auto" and _is_switched_off()
     candidates = [*preferred, "xla"] if backend == "auto" else [backend]
     passed_over: dict[str, str] = {}
     for name in candidates:

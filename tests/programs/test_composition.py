@@ -215,3 +215,11 @@ def test_lifted_programs_compile_for_an_h100():
         hlo = no_gpu.compiled_for_h100(fuse(fun, backend="triton"), colours).as_text()
     assert "triton_kernel_call" in hlo
     assert "steps per pass" in notes[0] and passes(notes) == len(notes) > 1, notes
+
+
+def test_a_table_that_is_changed_in_place_is_read_as_lax_scan_reads_it():
+    order = np.arange(90, dtype=np.int32)
+    step = lambda u, _: (0.5 * u[:, order] + order, None)
+    for _ in range(2):
+        assert_close(jaxstencil.scan(step, U, length=2), lax.scan(step, U, length=2))
+        order[:] = np.roll(order, 1)

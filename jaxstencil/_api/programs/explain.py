@@ -35,7 +35,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         jax.jit(lambda *leaves: jaxprs.call(jaxpr, *leaves)).lower(*leaves)
     entries = list(dict.fromkeys(map(_entry, reports)))
     if not entries:
-        is_off = registry.first_choice(registry.default_platform()) == "xla"
+        is_off = registry.first_choice() == "xla"
         why = '"auto" has no native code here' if is_off else _NOTHING_FOUND
         entries = [f"nothing is compiled, so XLA runs all of it: {why}"]
     return "\n".join([*entries, *dict.fromkeys(_left_out(jaxpr))])

@@ -76,9 +76,7 @@ def _check_something_is_compiled(new: Jaxpr, old: Jaxpr, backend: str) -> None:
 
 def _rewritten(jaxpr: Jaxpr, backend: str, tables: Tables, *, wraps: bool = True) -> Jaxpr:
     """The same jaxpr if there is nothing to do, so that XLA gets just what it would have got."""
-    if backend == "xla" or (
-        backend == "auto" and registry.first_choice(registry.default_platform()) == "xla"
-    ):
+    if (registry.first_choice() if backend == "auto" else backend) == "xla":
         return jaxpr
     rewriter = _Rewriter(jaxpr, backend, tables, wraps)
     new = compat.make_jaxpr(rewriter.run, *jaxpr.in_avals)

@@ -16,7 +16,7 @@ from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.pipeline import points
 from jaxstencil._compiler.pipeline.costs import is_cheap_to_repeat, only_moves
 from jaxstencil._compiler.pipeline.fields import Feed, Phase
-from jaxstencil._compiler.pipeline.planner import Options, Planner, serve
+from jaxstencil._compiler.pipeline.planner import END, Options, Planner, serve
 from jaxstencil._compiler.pipeline.roles import Role, Roles
 from jaxstencil._compiler.pipeline.wants import Cluster, Want, clusters
 from jaxstencil._ir.graph import Step, Value
@@ -44,14 +44,12 @@ class StepPlanner(Planner):
 
     def phase(self) -> Phase:
         roles, following = self.roles, {}
-        self.due = {x: self.due[x] for x in roles.ys} | {
-            new: self.due[new]
-            for old, new in zip(roles.carry, roles.following)
-            if old not in self._state
-        }
+        self.due = dict.fromkeys(roles.ys, END)
         for old, new in zip(roles.carry, roles.following):
             if old in self._state:
                 following[old] = self.keep(new, self.grid)
+            else:
+                self.due[new] = END
         self.walk()
         self.grid.link(
             {
@@ -78,11 +76,8 @@ class StepPlanner(Planner):
 
     def place(self, value: Value, wants: list[Want]) -> None:
         if self.roles[value] < Role.GRID:
-            if (
-                value in self.due
-                or self._is_hoisted(value, wants)
-                or not self._is_made(value, wants)
-            ):
+            is_outside = value in self.due or self._is_hoisted(value)
+            if is_outside or not self._is_made(value, wants):
                 self.leave(value, wants)
             return
         if value in self.due and not self._is_read_in_part(value):
@@ -97,7 +92,7 @@ class StepPlanner(Planner):
         elif wants:
             self._make(value, wants)
 
-    def _is_hoisted(self, value: Value, wants: Sequence[Want]) -> bool:
+    def _is_hoisted(self, value: Value) -> bool:
         """Whether XLA computes it outside the grid's loop: once, or as a table by step."""
         if (step := value.step) is None or not value.aval.size:
             return True

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -68,10 +69,12 @@ def run_jaxpr(
     rewrite: Rewrite | None = None,
 ) -> tuple[list[Any], list[Any]]:
     """`rewrite(step, backend)` gives the jaxpr that the loop holds."""
-    runners, key = _runners.setdefault(jaxpr.jaxpr, {}), (len(carry), loop.backend, rewrite)
+    runners, options = _runners.setdefault(jaxpr.jaxpr, {}), (len(carry), loop.backend, rewrite)
+    # A NumPy array may have been changed in place since the last call.
+    key = options, *(np.asarray(x).tobytes() for x in jaxpr.consts if _may_be_indices(x))
     if key not in runners:
-        runners[key] = _runner(jaxpr, *key)
-    consts = [x for x in jaxpr.consts if not is_table(x)]
+        runners[key] = _runner(jaxpr, *options)
+    consts = [x for x in jaxpr.consts if not _may_be_indices(x)]
     return runners[key](count, consts, list(carry), list(xs), loop)
 
 
@@ -100,6 +103,10 @@ def keep_whole(primitive: Any) -> None:
 def row_of(array: Any) -> Any:
     """Something to trace with, of the type of one row of `array`."""
     return core.mapped_aval(array.shape[0], 0, jax.typeof(array))
+
+
+def _may_be_indices(array: Any) -> bool:
+    return is_table(array) and jax.typeof(array).dtype != bool
 
 
 def _fitted(leaf: Any, following: Any) -> Any:
@@ -131,7 +138,7 @@ def _runner(
     moving = [i for i in range(carries) if outputs[i] is not inputs[i]]
     fixed = [i for i in range(carries) if outputs[i] is inputs[i]]
     order = [*fixed, *moving, *range(carries, len(inputs))]
-    is_passed = [not is_table(x) for x in traced.consts]
+    is_passed = [not _may_be_indices(x) for x in traced.consts]
     closed = sum(is_passed)
 
     def step(*args: Any) -> list[Any]:

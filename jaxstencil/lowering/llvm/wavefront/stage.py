@@ -88,11 +88,14 @@ class Stage:
             return vectors(self.anywhere, start, stop)
         low, high = self._inner_vectors(tile, start, stop)
         with contextlib.ExitStack() as inner_rows:
-            if (is_inner := self._is_inner_row(tile, index)) is None:
-                pass
-            elif self.row_ends is self.anywhere and last in self.inside.ranges:
-                high = high.where(is_inner, low)
-            else:
+            is_inner = self._is_inner_row(tile, index)
+            if (
+                is_inner is not None
+                and self.row_ends is self.anywhere
+                and last in self.inside.ranges
+            ):
+                high = high.where(is_inner, low)  # The ends then take the whole of an outer row.
+            elif is_inner is not None:
                 inner, outer = inner_rows.enter_context(code.if_else(is_inner.value))
                 with outer:
                     vectors(self.anywhere, start, stop)
