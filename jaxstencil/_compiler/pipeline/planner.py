@@ -32,8 +32,8 @@ from jaxstencil._ir.program import Node
 
 # The turn before which a program's results are due.
 END = -1
-# Each stage widens the margins by which tiles overlap.
-_MOST_STAGES = 12
+# Each stage widens the margins by which tiles overlap, which costs more on more axes.
+_MOST_STAGES_ON_A_PLANE, _MOST_STAGES = 24, 12
 # Starting on a row costs as much as moving this many of its cells.
 _ROW_COST = 64
 # The CPU's generator calls the C library for these, a lane at a time, where XLA has vector code.
@@ -151,8 +151,8 @@ class Planner:
         return any(dim in step.eqn.params["axes"] for dim in dims)
 
     def _is_wasteful(self, value: Value, wants: Sequence[Want]) -> bool:
-        shape, level = value.aval.shape, max(max(want.levels) for want in wants)
-        if level >= _MOST_STAGES and value.step and not only_moves(value.step):
+        shape = value.aval.shape
+        if any(map(_is_too_deep, wants)) and value.step and not only_moves(value.step):
             return True
         planes = value.aval.size // math.prod(self.axes.extent(shape))
         return self.costs.is_worth_writing(value, clusters(wants, shape), planes)
@@ -188,7 +188,7 @@ class Planner:
     def _can_keep(self, value: Value, wants: Sequence[Want]) -> bool:
         """Whether the grid that these are on can serve them from the planes that it writes."""
         grid, shape = wants[0].grid, value.aval.shape
-        is_apart = any(x.grid is not grid or max(x.levels) >= _MOST_STAGES for x in wants)
+        is_apart = any(x.grid is not grid or _is_too_deep(x) for x in wants)
         if is_apart or not self.axes.fits(shape, grid.shape):
             return False
         kept = self.planes(value, grid)
@@ -279,6 +279,11 @@ class Planner:
             serve(cluster, field)
 
         self._builds.append(build)
+
+
+def _is_too_deep(want: Want) -> bool:
+    most = _MOST_STAGES if len(want.grid.shape) > 2 else _MOST_STAGES_ON_A_PLANE
+    return max(want.levels) >= most
 
 
 def _reads_twice(wants: Sequence[Want]) -> bool:
