@@ -71,10 +71,10 @@ def run_jaxpr(
     """`rewrite(step, backend)` gives the jaxpr that the loop holds."""
     runners, options = _runners.setdefault(jaxpr.jaxpr, {}), (len(carry), loop.backend, rewrite)
     # A NumPy array may have been changed in place since the last call.
-    key = options, *(np.asarray(x).tobytes() for x in jaxpr.consts if _may_be_indices(x))
+    key = options, *(np.asarray(x).tobytes() for x in jaxpr.consts if is_table(x))
     if key not in runners:
         runners[key] = _runner(jaxpr, *options)
-    consts = [x for x in jaxpr.consts if not _may_be_indices(x)]
+    consts = [x for x in jaxpr.consts if not is_table(x)]
     return runners[key](count, consts, list(carry), list(xs), loop)
 
 
@@ -105,10 +105,6 @@ def row_of(array: Any) -> Any:
     return core.mapped_aval(array.shape[0], 0, jax.typeof(array))
 
 
-def _may_be_indices(array: Any) -> bool:
-    return is_table(array) and jax.typeof(array).dtype != bool
-
-
 def _fitted(leaf: Any, following: Any) -> Any:
     aval = jax.typeof(leaf)
     if aval.weak_type and aval.shape == following.shape and not following.weak_type:
@@ -132,13 +128,13 @@ def _runner(
 ) -> Callable[..., Any]:
     """Closed-over values, and the parts of the carry that never change, become constants.
 
-    Small tables of integers stay in the step, since they may be its indices and shifts.
+    Small tables of integers and bools stay in the step, since they may be its indices and shifts.
     """
     inputs, outputs = as_graph(traced)
     moving = [i for i in range(carries) if outputs[i] is not inputs[i]]
     fixed = [i for i in range(carries) if outputs[i] is inputs[i]]
     order = [*fixed, *moving, *range(carries, len(inputs))]
-    is_passed = [not _may_be_indices(x) for x in traced.consts]
+    is_passed = [not is_table(x) for x in traced.consts]
     closed = sum(is_passed)
 
     def step(*args: Any) -> list[Any]:
