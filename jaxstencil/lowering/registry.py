@@ -235,13 +235,21 @@ def prefer_another(reason: str) -> None:
 
 
 @contextlib.contextmanager
-def collect_notes() -> Iterator[list[str]]:
-    notes: list[str] = []
-    token = _notes.set(notes)
+def _collecting(variable: contextvars.ContextVar[Any]) -> Iterator[list[Any]]:
+    found: list[Any] = []
+    token = variable.set(found)
     try:
-        yield notes
+        yield found
     finally:
-        _notes.reset(token)
+        variable.reset(token)
+
+
+def collect_notes() -> contextlib.AbstractContextManager[list[str]]:
+    return _collecting(_notes)
+
+
+def collect_reports() -> contextlib.AbstractContextManager[list[Report]]:
+    return _collecting(_reports)
 
 
 @contextlib.contextmanager
@@ -250,16 +258,6 @@ def notes_if_it_succeeds() -> Iterator[list[str]]:
         yield notes
     for each in notes:
         note(each)
-
-
-@contextlib.contextmanager
-def collect_reports() -> Iterator[list[Report]]:
-    reports: list[Report] = []
-    token = _reports.set(reports)
-    try:
-        yield reports
-    finally:
-        _reports.reset(token)
 
 
 def note(schedule: object) -> None:

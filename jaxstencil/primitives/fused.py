@@ -26,7 +26,7 @@ from jaxstencil.primitives.tangents import is_nonzero, zero_tangent
 fused_p = registry.define_primitive("fused")
 
 
-def run_fused(jaxpr: Jaxpr, arrays: Sequence[Any], backend: str) -> list[Any]:
+def bind_fused(jaxpr: Jaxpr, arrays: Sequence[Any], backend: str) -> list[Any]:
     jaxpr, used = jaxprs.pruned(jaxpr, [True] * len(jaxpr.out_avals), [False] * len(arrays))
     return fused_p.bind(*pick(arrays, used), jaxpr=jaxpr, backend=backend)
 
@@ -49,7 +49,7 @@ def _jvp(
     if any(moved):
         given = [tangents[i] for i in moving]
         derived = jaxprs.trace(push, jaxpr.in_avals, list(map(jax.typeof, given)))
-        found = run_fused(derived, [*primals, *given], backend)
+        found = bind_fused(derived, [*primals, *given], backend)
     return results, place(found, moved, map(zero_tangent, results))
 
 
@@ -70,7 +70,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, jaxpr: Jaxpr, backend: s
 
     operands = pick(arrays, is_known), pick(cotangents, is_given)
     adjoint = jaxprs.trace(pull, *(list(map(jax.typeof, each)) for each in operands))
-    found = run_fused(adjoint, [*operands[0], *operands[1]], backend)
+    found = bind_fused(adjoint, [*operands[0], *operands[1]], backend)
     return place(found, is_linear, [None] * len(arrays))
 
 

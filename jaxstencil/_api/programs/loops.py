@@ -75,12 +75,13 @@ def _steps_a_grid(body: Jaxpr, consts: Sequence[Any], carries: int, backend: str
     steps = graph.steps_behind(outputs)
     if body.effects or any(barrier(step) and not is_small(step) for step in steps):
         return False
-    computed = (x for x in within(steps) if not (only_moves(x) or x.name in UPDATES))
+    inner = list(within(steps))
+    computed = (x for x in inner if not (only_moves(x) or x.name in UPDATES))
     most = MOST_CHANNELS * max((step.largest_size for step in computed), default=math.inf)
     if any(x.step and x.step.name in UPDATES and x.aval.size > most for x in outputs[:carries]):
         return False  # It would copy a long history, kept in the state, into each checkpoint.
     constants = Constants({x: np.asarray(c) for x, c in zip(inputs, consts) if is_table(c)})
-    prospects = Prospects.of(within(steps), _LEAST_CELLS if backend == "auto" else 2, constants)
+    prospects = Prospects.of(inner, _LEAST_CELLS if backend == "auto" else 2, constants)
     return prospects.has_neighbours if backend == "auto" else prospects.is_anything
 
 

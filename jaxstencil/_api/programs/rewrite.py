@@ -27,7 +27,7 @@ from jaxstencil._ir import graph, jaxprs, movement
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.jaxprs import Jaxpr
 from jaxstencil.lowering import registry
-from jaxstencil.primitives.fused import run_fused
+from jaxstencil.primitives.fused import bind_fused
 from jaxstencil.primitives.steps.primitive import backend_for
 
 _ENTERED = movement.names(
@@ -154,7 +154,7 @@ class _Rewriter:
             return graph.evaluate(wanted, known.get, known=known, apply=_bind)
 
         operands = list(map(self._leaf, given))
-        return run_fused(jaxprs.trace(part, list(map(jax.typeof, operands))), operands, backend)
+        return bind_fused(jaxprs.trace(part, list(map(jax.typeof, operands))), operands, backend)
 
     def _leaf(self, value: Value) -> Any:
         return self.arrays.get(value, value.constant)
@@ -198,7 +198,7 @@ def _body(backend: str, tables: Tables, jaxpr: Jaxpr) -> Jaxpr:
     if any(isinstance(x, jax.core.Tracer) for x in new.consts):
         return jaxpr
     held = jaxprs.trace(lambda _: new.consts, [])
-    run = lambda xs: jax.core.eval_jaxpr(new.jaxpr, run_fused(held, [], "xla"), *xs)
+    run = lambda xs: jax.core.eval_jaxpr(new.jaxpr, bind_fused(held, [], "xla"), *xs)
     return jaxprs.trace(run, new.in_avals)
 
 

@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
+from jaxstencil._compiler.lift.arithmetic import axes_worked_along
 from jaxstencil._compiler.lift.lifter import MOST_CHANNELS
 from jaxstencil._ir import movement
 from jaxstencil._ir.graph import Step, Value
@@ -118,5 +119,5 @@ def _evidence(step: Step) -> Iterable[tuple[int, int]]:
         _, _, indexed, batched, _ = params["dimension_numbers"]
         yield from ((old[axis], _REDUCED_OR_PICKED) for axis in (*indexed, *batched))
     elif name.startswith(("reduce_", "arg", "cum", "sort")):
-        axes = params.get("axes", [params.get("axis", params.get("dimension"))])
+        axes = axes_worked_along(step)
         yield from ((old[axis], _REDUCED_OR_PICKED) for axis in axes if axis is not None)

@@ -14,6 +14,7 @@ from jaxstencil._compiler.lift.arithmetic import REDUCTIONS
 from jaxstencil._compiler.lift.indexed import UPDATES
 from jaxstencil._compiler.lift.lifter import obstacle
 from jaxstencil._compiler.lift.windows import taps
+from jaxstencil._compiler.pipeline.points import parts_of_write
 from jaxstencil._compiler.pipeline.wants import Cluster
 from jaxstencil._ir import movement
 from jaxstencil._ir.graph import Step, Value
@@ -66,7 +67,7 @@ class Costs:
             own = float(step.name in JOINS)
             totals = own + max(code, default=0), own + sum(work)
         elif step.name in UPDATES:
-            written = step.inputs[1 if step.name == "dynamic_update_slice" else 2]
+            written = parts_of_write(step)[1]
             totals = 1 + sum(code), share(written) + sum(work)
         else:
             own = _operations(step, value)

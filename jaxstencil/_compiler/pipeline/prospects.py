@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxstencil._compiler.lift.arithmetic import REDUCTIONS, products
 from jaxstencil._compiler.lift.constants import Constants
 from jaxstencil._compiler.lift.indexed import UPDATES
 from jaxstencil._compiler.lift.lifter import obstacle
+from jaxstencil._compiler.pipeline import points
 from jaxstencil._compiler.pipeline.costs import JOINS, only_moves
 from jaxstencil._ir import movement
 from jaxstencil._ir.graph import Step, Value
@@ -86,7 +87,7 @@ def _size(aval: Any) -> int:
     return getattr(aval, "size", 0)
 
 
-def _indices(step: Step) -> tuple[Value, ...]:
-    if step.name.startswith("dynamic_"):
-        return step.inputs[1 + (step.name in UPDATES) :]
-    return step.inputs[1:2] if step.name == "gather" or step.name in UPDATES else ()
+def _indices(step: Step) -> Sequence[Value]:
+    if step.name in UPDATES:
+        return points.parts_of_write(step)[2]
+    return step.inputs[1:] if step.name in points.READS else ()
