@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -115,6 +115,9 @@ class Planes:
         """The array's axis that follows this one of the grid."""
         return [index.axis for index in next(iter(self.fields))].index(axis)
 
+    def with_fields(self, new: Mapping[Field, Field]) -> Planes:
+        return dataclasses.replace(self, fields={at: new[x] for at, x in self.fields.items()})
+
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
@@ -131,6 +134,9 @@ class Reading:
     @property
     def is_whole(self) -> bool:
         return not (self.points or self.op)
+
+    def with_fields(self, new: Mapping[Field, Field]) -> Reading:
+        return dataclasses.replace(self, array=self.array.with_fields(new))
 
 
 @dataclasses.dataclass(frozen=True)

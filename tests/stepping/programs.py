@@ -11,8 +11,7 @@ import jaxstencil
 from jaxstencil import Dirichlet, Neumann
 from jaxstencil._base.sizes import round_up
 from jaxstencil.lowering.llvm import host
-from jaxstencil.lowering.llvm.wavefront import schedule
-from jaxstencil.lowering.llvm.wavefront.layout import Layout
+from jaxstencil.lowering.llvm.wavefront import search
 from tests import reference
 from tests.processors import with_vector_bits
 
@@ -155,21 +154,24 @@ class Program:
 
 @contextlib.contextmanager
 def random_schedule(rng):
-    """Any depth, tiles, vector width and number of workers. Yields the layouts that were used."""
+    """Any depth, tiles, vector width and number of workers. Yields the schedules that were used."""
     used = []
 
-    def choose(geometry, operations, length):
+    def choose(pipeline, length):
+        families = search.families(pipeline, length)
+        family = families[rng.integers(len(families))]
+        geometry = family.geometry
         tile = [int(rng.integers(1, n + 1)) if rng.random() < 0.7 else n for n in geometry.shape]
         tile[: len(geometry.outer)] = [1] * len(geometry.outer)
         tile[-1] = round_up(tile[-1], geometry.lanes)
         used.append(
-            Layout(geometry, min(int(rng.integers(1, 7)), 6 if length != 1 else 1), tuple(tile))
+            family.member(1 if family.depths == [1] else int(rng.integers(2, 7)), tuple(tile))
         )
         return used[-1]
 
     target = with_vector_bits(int(rng.choice([128, 256, 512])))
     with (
-        mock.patch.object(schedule, "choose", choose),
+        mock.patch.object(search, "choose", choose),
         mock.patch.object(host, "cores", return_value=int(rng.integers(1, 6))),
         host.generating_for(target),
     ):

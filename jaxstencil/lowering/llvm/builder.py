@@ -211,6 +211,13 @@ class Code(ir.IRBuilder):
         kind = arguments[0].type
         return self.external(f"llvm.{name}.{type_suffix(kind)}", kind, *arguments)
 
+    def opaque(self, x: Int) -> Int:
+        """The same value, of which LLVM knows nothing."""
+        copy = self.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [x.value], side_effect=False)
+        copy.attributes.add("readnone")
+        copy.attributes.add("nounwind")
+        return Int(self, copy)
+
     def stack(self, kind: ir.Type, count: Any = None) -> Any:
         entry = ir.IRBuilder(self.function.entry_basic_block)
         entry.position_at_start(entry.block)
@@ -272,3 +279,6 @@ class Code(ir.IRBuilder):
 
     def zero_bytes(self, pointer: Any, count: Any) -> None:
         self.external("llvm.memset.p0.i64", VOID, pointer, I8(0), self.int(count), I1(0))
+
+    def copy_bytes(self, target: Any, source: Any, count: Any) -> None:
+        self.external("llvm.memcpy.p0.p0.i64", VOID, target, source, self.int(count), I1(0))

@@ -111,15 +111,21 @@ def _optimize(module: Any, machine: Any) -> None:
     with llvm.create_pipeline_tuning_options(speed_level=2) as options:
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
-        with (
-            llvm.create_pass_builder(machine, options) as passes,
-            passes.getModulePassManager() as manager,
-        ):
-            manager.run(module, passes)
-            # llvmlite's `close` reaches a base class's empty `_dispose`, and leaks the passes.
-            if dispose := getattr(llvm.newpassmanagers.NewPassManager, "_dispose", None):
-                dispose(manager)
-                manager.detach()
+        with llvm.create_pass_builder(machine, options) as passes:
+            merging = llvm.create_new_module_pass_manager()
+            merging.add_merge_functions_pass()
+            _run(merging, module, passes)
+        with llvm.create_pass_builder(machine, options) as passes:
+            _run(passes.getModulePassManager(), module, passes)
+
+
+def _run(manager: Any, module: Any, passes: Any) -> None:
+    with manager:
+        manager.run(module, passes)
+        # llvmlite's `close` reaches a base class's empty `_dispose`, and leaks the passes.
+        if dispose := getattr(llvm.newpassmanagers.NewPassManager, "_dispose", None):
+            dispose(manager)
+            manager.detach()
 
 
 def _new_machine(target: host.Target) -> Any:

@@ -48,9 +48,18 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-@functools.cache
 def cache_bytes(level: int) -> int:
-    """The size of the first core's data cache at level 1 or 2, or a cautious guess."""
+    """A core's own data cache at level 1 or 2. At 3, what these cores can count on keeping.
+
+    A virtual machine is told the size of a cache that it shares with others.
+    """
+    size = _reported_bytes(level)
+    return size if level < 3 else min(size, max(16, 2 * cores()) << 20)
+
+
+@functools.cache
+def _reported_bytes(level: int) -> int:
+    """For the first core, or a cautious guess."""
     for entry in pathlib.Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with contextlib.suppress(OSError, ValueError):
             found, kind, size = (
@@ -58,7 +67,7 @@ def cache_bytes(level: int) -> int:
             )
             if int(found) == level and kind != "Instruction":
                 return int(size.removesuffix("K")) * 1024
-    return {1: 32, 2: 512}[level] * 1024
+    return {1: 32, 2: 512, 3: 8192}[level] * 1024
 
 
 @functools.cache

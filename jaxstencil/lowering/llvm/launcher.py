@@ -144,11 +144,10 @@ def _ask_for_huge_pages(code: Code, data: Any, size: Int) -> None:
     """Page faults on a new result cost more than most kernels do. NumPy asks for these too."""
     if (advice := getattr(mmap, "MADV_HUGEPAGE", None)) is None:
         return
-    with code.when(size >= 2 * _HUGE_PAGE):
-        skipped = (0 - code.int(code.ptrtoint(data, I64))) & (_PAGE - 1)
-        code.external(
-            "madvise", I32, _at(code, data, skipped), (size - skipped) & -_PAGE, I32(advice)
-        )
+    with code.when(size >= _HUGE_PAGE):
+        # With the pages at its ends, so that arrays which lie side by side can share a huge one.
+        before = code.int(code.ptrtoint(data, I64)) & (_PAGE - 1)
+        code.external("madvise", I32, _at(code, data, 0 - before), size + before, I32(advice))
 
 
 def _allocate_scratch(code: Code, size: Int) -> Any:

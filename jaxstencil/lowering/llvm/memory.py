@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from llvmlite import ir
 
@@ -170,3 +171,22 @@ def store_interleaved(target: Memory, vectors: Sequence[Any], mask: Int | None =
     if mask is not None:
         mask = Int(code, code.shuffle(mask.value, mask.value, [lane for lane, _ in places]))
     target.store(code.shuffle(joined[0], joined[0], [k * lanes + lane for lane, k in places]), mask)
+
+
+def call_as_function(code: Code, emit: Callable[..., None], *arguments: Any) -> None:
+    """`emit(code, *arguments)`, for pytrees of `Int` and `Memory`, in a function of its own.
+
+    LLVM merges those that are equal, and inlines one that is called once.
+    """
+    leaves, tree = jax.tree.flatten(arguments)
+    values = [x.pointer if isinstance(x, Memory) else x.value for x in leaves]
+    name = code.module.get_unique_name("part")
+    body = Code.define(code.module, name, VOID, [value.type for value in values])
+    body.function.linkage = "internal"
+    given = [
+        Memory(body, value, x.dtype) if isinstance(x, Memory) else Int(body, value)
+        for x, value in zip(leaves, body.function.args)
+    ]
+    emit(body, *jax.tree.unflatten(tree, given))
+    body.ret_void()
+    code.call(body.function, values)

@@ -2,7 +2,7 @@
 
 Workers draw tickets, each for one tile of one pass, and wait until the passes before it are done.
 Those tickets were all drawn earlier, by threads that are running, so any number of threads will do.
-Passes write to the results and to spare arrays in turn, so that the last writes to the results.
+The results and some spare arrays take turns to hold the state, so that it ends in the results.
 """
 
 from __future__ import annotations
@@ -16,14 +16,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxstencil._ir.loop import Loop
-from jaxstencil._ir.pipeline import Parameter, Reading
+from jaxstencil._ir.pipeline import Reading
 from jaxstencil.lowering.llvm import host, native
 from jaxstencil.lowering.llvm.builder import Int
-from jaxstencil.lowering.llvm.invariants import Invariants
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.wavefront import reductions, sparse
 from jaxstencil.lowering.llvm.wavefront.layout import Layout
-from jaxstencil.lowering.llvm.wavefront.stage import Stage
+from jaxstencil.lowering.llvm.wavefront.schedule import Schedule
 from jaxstencil.lowering.llvm.wavefront.sweep import Arrays, Sweep
 from jaxstencil.lowering.llvm.wavefront.tile import Tile
 
@@ -34,29 +33,26 @@ _BRIEF_UPDATES = 1 << 25
 
 
 def run(
-    layout: Layout,
-    stages: Sequence[Stage],
+    plan: Schedule,
     count: Any,
     fields: Sequence[Any],
     operands: Sequence[Any],
     loop: Loop,
 ) -> tuple[list[Any], list[Any]]:
     """The last fields, and a row of each reading for every step. A `count` of None runs all."""
-    geometry, rows = layout.geometry, loop.length or 0
-    pipeline = geometry.pipeline
+    layout, geometry, rows = plan.layout, plan.layout.geometry, loop.length or 0
+    pipeline, spared = geometry.pipeline, plan.spared
     points = [source.points for field in pipeline.homes for source in field.sources]
-    points += [each for reading in pipeline.readings for each in reading.points]
-    indexes = {p: sparse.index_by_slice(geometry, operands[p.cells.index]) for p in points}
-    tables = [_table(layout, reading, rows) for reading in pipeline.readings]
-    filled = [k for k, reading in enumerate(pipeline.readings) if not reading.is_whole]
+    points += [each for reading in plan.tabled for each in reading.points]
+    indexes = {p: sparse.index_by_row(geometry, operands[p.cells.index]) for p in points}
+    tables = [_table(layout, reading, rows) for reading in plan.tabled]
+    filled = [k for k, reading in enumerate(plan.tabled) if not reading.is_whole]
     initial = [*(tables[k] for k in filled), jnp.zeros(_COUNTER_WORDS, jnp.int32)]
-    spares = list(fields) if rows > layout.depth or loop.length is None else []
+    spares = [fields[newest] for newest, *_ in spared]
     counts = [] if count is None else [count]
     inputs = [*counts, *fields, *operands, *(x for xs in indexes.values() for x in xs), *initial]
     results = [*tables, initial[-1], *fields, *spares]
     row_sizes = [math.prod(table.shape[1:]) for table in tables]
-    is_shared = lambda label: isinstance(label, Parameter)
-    invariants = [Invariants.of(stage.nodes, is_shared) for stage in stages]
 
     def emit_worker(task: native.Task) -> None:
         code, given, made = task.code, iter(task.operands), iter(task.results)
@@ -66,13 +62,22 @@ def run(
         first, tabled = take(given, fields), take(given, operands)
         indexed = {p: sparse.PointIndex(*take(given, index)) for p, index in indexes.items()}
         readings, counters = take(made, tables), next(made).viewed_as("i8")
-        last, spare = take(made, fields), take(made, spares)
+        last, passes = take(made, fields), (steps + (layout.depth - 1)) // layout.depth
+        relays = [
+            _Relay(
+                [first[k] for k in chain],
+                [last[k] for k in chain] + take(made, range(chain in spared)),
+                passes,
+            )
+            for chain in plan.chains
+        ]
         with code.when(task.index.equals(0)):
-            for reading, size, memory in zip(pipeline.readings, row_sizes, readings):
+            for reading, size, memory in zip(plan.tabled, row_sizes, readings):
                 if reading.is_whole:
                     unused = (rows - steps) * size * memory.dtype.itemsize
                     code.zero_bytes((memory + steps * size).pointer, unused)
-        passes = ((steps + (layout.depth - 1)) // layout.depth).max(1)
+            for relay, (newest, *_) in zip(relays, plan.chains):
+                relay.copy_unchanged(fields[newest].size)
 
         with code.forever() as leave_unless:
             ticket = code.fetch_add(counters.pointer)
@@ -80,21 +85,26 @@ def run(
             number = ticket // layout.tiles
             code.wait_for((counters + _DONE).pointer, number * layout.tiles)
             start, stop = (steps * k // passes for k in (number, number + 1))
-            ends_in_results = ((passes - number) & 1).equals(1)
-            before = _either(number.equals(0), first, _either(ends_in_results, spare or last, last))
+            held = {
+                k: relay.after(number - age)
+                for relay, chain in zip(relays, plan.chains)
+                for age, k in enumerate(chain)
+            }
+            before, after = [held[k] for k in sorted(held)], [x.after(number + 1) for x in relays]
             arrays = Arrays(
                 before,
-                _either(ends_in_results, last, spare or last),
-                tabled,
+                after,
+                [*tabled, *before],
                 indexed,
-                readings,
-                row_sizes,
-                rows,
+                [*readings, *after],
+                [*row_sizes, *(0 for _ in after)],
                 steps - 1 - start if loop.reverse else start,
                 -1 if loop.reverse else 1,
             )
-            tile = Tile.numbered(layout, task.scratch, ticket % layout.tiles, stop - start)
-            Sweep(tile, arrays, stages, invariants, task.scratch + layout.scratch_bytes).emit()
+            depth = stop - start if layout.depth > 1 else code.int(1)
+            tile = Tile.numbered(layout, task.scratch, ticket % layout.tiles, depth)
+            slots = task.scratch + layout.scratch_bytes
+            Sweep(plan, tile, arrays, slots).emit()
             code.fence("seq_cst")  # for the stores that went past the cache
             code.fetch_add((counters + _DONE).pointer)
 
@@ -104,12 +114,38 @@ def run(
         results,
         tasks=min(layout.tiles, host.cores()),
         scratch_bytes=layout.scratch_bytes
-        + layout.depth * sum(x.scratch_bytes for x in invariants),
+        + layout.depth * sum(x.invariants.scratch_bytes for x in plan.stages),
         aliases=dict(enumerate([*filled, len(tables)], len(inputs) - len(initial))),
         may_be_long=loop.length is None or rows * math.prod(geometry.shape) > _BRIEF_UPDATES,
     )
-    readings = [_finished(*pair, count) for pair in zip(pipeline.readings, outputs)]
+    readings = [_finished(*pair, count) for pair in zip(plan.tabled, outputs)]
     return outputs[len(tables) + 1 :][: len(fields)], readings
+
+
+@dataclasses.dataclass(frozen=True)
+class _Relay:
+    """The arrays that hold the time levels of one chain: those given, and those that take turns."""
+
+    given: Sequence[Memory]
+    turns: Sequence[Memory]
+    passes: Int
+
+    def after(self, number: Int) -> Memory:
+        """The newest level after so many passes. The older ones given count as earlier passes'."""
+        turn = (self.passes - number) % len(self.turns) + len(self.given)
+        which, (chosen, *others) = turn.where(number > 0, 0 - number), (*self.given, *self.turns)
+        for k, other in enumerate(others, 1):
+            pointer = which.code.select(which.equals(k).value, other.pointer, chosen.pointer)
+            chosen = dataclasses.replace(chosen, pointer=pointer)
+        return chosen
+
+    def copy_unchanged(self, size: int) -> None:
+        """Fill the results that too few passes run to write."""
+        code = self.passes.code
+        for age, result in enumerate(self.turns[: len(self.given)]):
+            with code.when(self.passes <= age):
+                source = self.after(self.passes - age)
+                code.copy_bytes(result.pointer, source.pointer, size * result.dtype.itemsize)
 
 
 def _table(layout: Layout, reading: Reading, rows: int) -> Any:
@@ -129,8 +165,3 @@ def _finished(reading: Reading, table: Any, count: Any) -> Any:
         return rows
     is_run = jax.lax.broadcasted_iota(jnp.int32, rows.shape, 0) < count
     return jax.lax.select(is_run, rows, jnp.zeros_like(rows))
-
-
-def _either(condition: Int, chosen: Sequence[Memory], otherwise: Sequence[Memory]) -> list[Memory]:
-    pick = lambda x, y: condition.code.select(condition.value, x.pointer, y.pointer)
-    return [dataclasses.replace(x, pointer=pick(x, y)) for x, y in zip(chosen, otherwise)]

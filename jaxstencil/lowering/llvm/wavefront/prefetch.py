@@ -16,11 +16,14 @@ from jaxstencil.lowering.llvm.wavefront.tile import Cell, Tile
 from jaxstencil.lowering.llvm.wavefront.transfers import View
 
 _LINES_PER_TRIP = 4
+# Arrays of one size often fall on the same sets of a cache, which cannot then hold a slice of each
+# for long. More than so many are fetched only a few rows ahead.
+_MOST_SLICES, _ROWS_AHEAD = 8, 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Upcoming:
-    """Slice `row` of an array on the grid, of which each row is moved from cell `start` on.
+    """An array on the grid, now at slice `row`. Each of its rows is moved from cell `start` on.
 
     One that `is_shared` is moved once in a tick, so each level fetches a part of it.
     """
@@ -51,7 +54,11 @@ def fetch_rows(
     """
     layout, geometry = tile.layout, tile.layout.geometry
     cells = layout.tile[-1] + sum(layout.margin(geometry.last, side) for side in (0, 1))
-    rows = [(x, x.view.row(tile, {**index, geometry.stream or 0: x.row})) for x in slices]
+    stream, band = geometry.ticked[0], geometry.band
+    ahead = lambda x: {stream: x.row + 1}
+    if band is not None and len(slices) > _MOST_SLICES:
+        ahead = lambda x: {stream: x.row, band: index[band] + _ROWS_AHEAD}
+    rows = [(x, x.view.row(tile, {**index, **ahead(x)})) for x in slices]
     for each, row in rows:
         if each.is_shared:
             lines = ceil_div(cells * each.bytes_per_cell // LINE + 1, layout.depth)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -12,38 +13,53 @@ from llvmlite import ir
 
 from jaxstencil._base.sizes import round_up
 from jaxstencil._compiler.pipeline.versions import Version
-from jaxstencil._ir.pipeline import Below, Cell, Coordinate, Field, cells_read, nodes_of
-from jaxstencil._ir.program import Node
+from jaxstencil._ir.pipeline import (
+    Below,
+    Cell,
+    Coordinate,
+    Field,
+    Parameter,
+    Pipeline,
+    cells_read,
+    nodes_of,
+)
+from jaxstencil._ir.program import BOOL, Node
 from jaxstencil.lowering.llvm import host
-from jaxstencil.lowering.llvm.builder import I32, Int
+from jaxstencil.lowering.llvm.builder import I32, Code, Int, scalar_type
 from jaxstencil.lowering.llvm.emit import check_size, emit
-from jaxstencil.lowering.llvm.memory import Memory
-from jaxstencil.lowering.llvm.wavefront.layout import Geometry
+from jaxstencil.lowering.llvm.invariants import Invariants
+from jaxstencil.lowering.llvm.memory import Memory, call_as_function
 from jaxstencil.lowering.llvm.wavefront.tile import Box, Tile
 
 # Past this many operations, a version must save a good share of them to be worth compiling.
 _FEW_OPERATIONS, _LEAST_SAVING = 100, 0.2
 
+# Emits what precedes the row at an index, and gives what to emit before each of its vectors.
+BeforeRow = Callable[[Mapping[int, Int]], Callable[[Int], None]]
+
 
 class Stage:
     """Its code has up to three versions: for the `inside`, for the `row_ends`, and `anywhere`."""
 
-    def __init__(self, geometry: Geometry, fields: list[Field]):
-        self.fields, program, box = fields, geometry.pipeline.program, fields[0].box
+    def __init__(self, pipeline: Pipeline, fields: list[Field]):
+        self.fields, program, box = fields, pipeline.program, fields[0].box
+        last = len(box) - 1
         self.anywhere = Version(nodes_of(fields), {})
-        self.row_ends = self.anywhere.settled(program, box, range(geometry.last))
-        self.inside = self.row_ends.settled(program, box, [geometry.last])
+        self.row_ends = self.anywhere.settled(program, box, range(last))
+        self.inside = self.row_ends.settled(program, box, [last])
         if not _is_worth_compiling(self.inside, self.anywhere):
             self.inside = self.anywhere
-        if geometry.last not in self.inside.ranges or not _is_worth_compiling(
-            self.row_ends, self.anywhere
-        ):
+        if last not in self.inside.ranges or not _is_worth_compiling(self.row_ends, self.anywhere):
             self.row_ends = self.anywhere
         self.operations = check_size(self.inside.nodes)
+        self._cells = cells_read(self.anywhere.nodes)
+        nodes = [*self.anywhere.nodes, *self.row_ends.nodes, *self.inside.nodes]
+        self.invariants = Invariants.of(nodes, lambda label: isinstance(label, Parameter))
 
-    @property
-    def nodes(self) -> list[Node]:
-        return [*self.anywhere.nodes, *self.row_ends.nodes, *self.inside.nodes]
+    def slices(self, stream: int | None) -> list[tuple[Field, int]]:
+        """The fields that it reads, each with an offset along the stream."""
+        keys = ((x.field, 0 if stream is None else x.offsets[stream]) for x in self._cells)
+        return list(dict.fromkeys(keys))
 
     def emit(
         self,
@@ -51,34 +67,55 @@ class Stage:
         level: Int,
         where: Mapping[int, Int],
         region: Box,
-        known: Mapping[Node, Callable[[], Any]],
-        before_row: Callable[[Mapping[int, Int]], Callable[[Int], None]],
+        slots: Memory,
+        before_row: BeforeRow | None,
     ) -> list[Memory]:
-        """`where` has the slice's index on each axis before its own. Returns the slices made."""
-        code, geometry = tile.code, tile.layout.geometry
-        lanes, last, stream = geometry.lanes, geometry.last, geometry.stream
-        row = None if stream is None else where[stream]
-        targets = [tile.slice_at(field, level, row) for field in self.fields]
-        slices = {}
-        for cell in cells_read(self.anywhere.nodes):
-            field, offset = cell.field, 0 if stream is None else cell.offsets[stream]
-            if (field, offset) not in slices:
-                read = None if row is None else row + offset
-                slices[field, offset] = tile.slice_at(field.home, level - field.delay, read)
-        start, stop = region[last][0] & -lanes, region[last][1]
+        """`where` has the index on each axis that is outer or ticked. Returns the slices made.
 
+        With nothing to do before its rows, it is a function, which stages that are alike can share.
+        """
+        keys = self.slices(tile.layout.geometry.stream)
+        sources = [tile.slice_at(field, level, where, offset) for field, offset in keys]
+        targets = [tile.slice_at(field, level, where) for field in self.fields]
+
+        def rows(code: Code, sources: list[Memory], *others: Any) -> None:
+            inner = dataclasses.replace(tile, code=code)
+            self._rows(inner, before_row or _nothing, dict(zip(keys, sources)), *others)
+
+        arguments = sources, targets, where, region, slots
+        if before_row is None:
+            call_as_function(tile.code, rows, *arguments)
+        else:
+            rows(tile.code, *arguments)
+        return targets
+
+    def _rows(
+        self,
+        tile: Tile,
+        before_row: BeforeRow,
+        slices: Mapping[Any, Memory],
+        targets: Sequence[Memory],
+        where: Mapping[int, Int],
+        region: Box,
+        slots: Memory,
+    ) -> None:
+        code, lanes, last = tile.code, tile.layout.geometry.lanes, tile.layout.geometry.last
+        start, stop = region[last][0] & -lanes, region[last][1]
+        known = self.invariants.loads(slots, lanes)
         with tile.rows(region, where) as index:
             before_vector = before_row(index)
 
             def vectors(version: Version, first: Int, end: Int) -> None:
                 with code.loop(first, end, lanes) as x:
                     before_vector(x)
-                    reader = _Reader(tile, slices, {**index, last: x})
-                    store = lambda i, value: (targets[i] + reader.place).store(value)
+                    # Otherwise LLVM takes seconds to weigh ways of stepping so many pointers.
+                    along = code.opaque(x)
+                    in_row = lambda memory: tile.at(memory, index) + along
+                    reader = _Reader(tile, slices, {**index, last: x}, in_row)
+                    store = lambda i, value: in_row(targets[i]).store(value)
                     emit(code, lanes, version.nodes, reader.read, known=known, consume=store)
 
             self._row(tile, index, vectors, start, stop)
-        return targets
 
     def _row(
         self, tile: Tile, index: Mapping[int, Int], vectors: Any, start: Int, stop: Int
@@ -134,18 +171,28 @@ class Stage:
         return begin, stop.min(high // lanes * lanes).max(begin)
 
 
+def _nothing(index: Mapping[int, Int]) -> Callable[[Int], None]:
+    return lambda x: None
+
+
 def _is_worth_compiling(special: Version, general: Version) -> bool:
     ours, theirs = check_size(special.nodes), check_size(general.nodes)
     return ours < theirs and (ours < 2 * _FEW_OPERATIONS or ours < (1 - _LEAST_SAVING) * theirs)
 
 
 class _Reader:
-    """The inputs of one vector, which starts at `cell`, and so at `place` in each slice."""
+    """The inputs of one vector, which starts at `cell`, and so at `in_row(slice)`."""
 
-    def __init__(self, tile: Tile, slices: Mapping[Any, Memory], cell: Mapping[int, Int]):
+    def __init__(
+        self,
+        tile: Tile,
+        slices: Mapping[Any, Memory],
+        cell: Mapping[int, Int],
+        in_row: Callable[[Memory], Memory],
+    ):
         self.tile, self.slices, self.cell = tile, slices, cell
         self.geometry, self.code = tile.layout.geometry, tile.code
-        self.place = tile.place(cell)
+        self.in_row = in_row
         self._loaded: dict[Any, Any] = {}
         self._starts: dict[Any, Memory] = {}
         self._coordinates: dict[int, Int] = {}
@@ -164,18 +211,23 @@ class _Reader:
         lanes, along = self.geometry.lanes, cell.offsets[-1]
         shift = along % lanes
         # A 512-bit load that is not aligned always takes two cache lines, and a shift takes none.
-        if not shift or host.target().vector_bits < 512:
-            return self._load(cell, along)
-        pair = self._load(cell, along - shift), self._load(cell, along - shift + lanes)
-        return self.code.shuffle(*pair, range(shift, shift + lanes))
+        if not shift or host.target().vector_bits < 512 or cell.field.dtype.itemsize < 4:
+            bits = self._load(cell, along)
+        else:
+            pair = self._load(cell, along - shift), self._load(cell, along - shift + lanes)
+            bits = self.code.shuffle(*pair, range(shift, shift + lanes))
+        kind = ir.VectorType(scalar_type(cell.field.dtype), lanes)
+        return (self.code.trunc if cell.field.dtype == BOOL else self.code.bitcast)(bits, kind)
 
     def _load(self, cell: Cell, along: int) -> Any:
+        """As integers, which LLVM shifts in one instruction. A bool in a ring is 0 or 1."""
         offsets, stream = (*cell.offsets[:-1], along), self.geometry.stream
         if (cell.field, offsets) not in self._loaded:
             if (key := (cell.field, 0 if stream is None else offsets[stream])) not in self._starts:
-                self._starts[key] = self.slices[key] + self.place
+                self._starts[key] = self.in_row(self.slices[key])
             memory = self.tile.at(self._starts[key], dict(enumerate(offsets)))
-            self._loaded[cell.field, offsets] = memory.load(self.geometry.lanes)
+            bits = memory.viewed_as(f"u{memory.dtype.itemsize}")
+            self._loaded[cell.field, offsets] = bits.load(self.geometry.lanes)
         return self._loaded[cell.field, offsets]
 
     def _coordinate(self, axis: int) -> Int:

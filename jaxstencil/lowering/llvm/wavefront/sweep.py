@@ -10,18 +10,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jaxstencil._ir.pipeline import Field, Operand, Planes, Points, Reading
 from jaxstencil.lowering.llvm.builder import Int
-from jaxstencil.lowering.llvm.invariants import Invariants
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.wavefront import prefetch, reductions, sparse, transfers
-from jaxstencil.lowering.llvm.wavefront.layout import SHARED_CACHE, is_most_of
-from jaxstencil.lowering.llvm.wavefront.stage import Stage
+from jaxstencil.lowering.llvm.wavefront.geometry import interleaved, is_most_of
+from jaxstencil.lowering.llvm.wavefront.schedule import Schedule
 from jaxstencil.lowering.llvm.wavefront.tile import Box, Cell, Tile, within
 from jaxstencil.lowering.llvm.wavefront.transfers import View
 
 
 @dataclasses.dataclass(frozen=True)
 class Arrays:
-    """What a pass reads and writes. Its first step has `first_row`, of the `rows` in each table."""
+    """What a pass reads and writes. Its first step has `first_row` of each table."""
 
     before: Sequence[Memory]
     after: Sequence[Memory]
@@ -29,7 +28,6 @@ class Arrays:
     points: Mapping[Points, sparse.PointIndex]
     readings: Sequence[Memory]
     row_sizes: Sequence[int]
-    rows: int
     first_row: Int
     direction: int
 
@@ -46,23 +44,22 @@ class Arrays:
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """Each level of each stage has its own copy of the stage's `invariants`, in `slots`."""
+    """Each level of each stage has its own copy of the stage's invariants, in `slots`."""
 
+    plan: Schedule
     tile: Tile
     arrays: Arrays
-    stages: Sequence[Stage]
-    invariants: Sequence[Invariants]
     slots: Memory
 
     def emit(self) -> None:
-        tile, arrays, code = self.tile, self.arrays, self.tile.code
+        tile, arrays = self.tile, self.arrays
         pipeline = tile.layout.geometry.pipeline
         with self._levels() as level:
             address = lambda label: arrays.operand(label.operand, level) + label.element
-            for k, invariants in enumerate(self.invariants):
-                invariants.store(self._slots(k, level), address)
+            for k, stage in enumerate(self.plan.stages):
+                stage.invariants.store(self._slots(k, level), address)
 
-        with code.loop(*self._ticks()) as tick:
+        with tile.each(self._ticks(), tile.layout.geometry.ticked, {}) as tick:
             for field, view in self._state(arrays.before):
                 self._load(tick, field, -field.delay, view)
             for field in pipeline.loaded:
@@ -72,7 +69,7 @@ class Sweep:
                 for field in pipeline.loaded:
                     if not field.is_fixed:
                         self._load(tick, field, level, self._view(field, level))
-                for k in range(len(self.stages)):
+                for k in range(len(self.plan.stages)):
                     self._compute(tick, k, level)
                 for k, reading in enumerate(pipeline.readings):
                     self._read(tick, reading, level, arrays.reading(k, level))
@@ -93,75 +90,73 @@ class Sweep:
         array, last = self.arrays.operand(field.operand, level), self.tile.layout.geometry.last
         return View(array, field.operand.shape, field.indices, last)
 
-    def _ticks(self) -> tuple[Int | int, Int | int]:
+    def _ticks(self) -> Box:
         """At each tick, a field makes the row that is its lag behind, if it needs that row."""
-        layout, geometry = self.tile.layout, self.tile.layout.geometry
-        if geometry.stream is None:
-            return 0, 1
-        start, stop = self.tile.owned[geometry.stream]
-        fields = [*geometry.pipeline.homes, *geometry.pipeline.carried]
-        lags = [geometry.lag(f.home) - f.delay * geometry.lag_per_step for f in fields]
-        latest = max(lags) + (self.tile.depth - 1).max(0) * geometry.lag_per_step
-        return start - layout.margin(geometry.stream, 0) + min(lags), stop + latest
+        layout, geometry, ticks = self.tile.layout, self.tile.layout.geometry, {}
+        for axis in geometry.ticked:
+            (start, stop), per_step = self.tile.owned[axis], geometry.lag_per_step(axis)
+            fields = [*geometry.pipeline.homes, *geometry.pipeline.carried]
+            lags = [geometry.lag(f.home, axis) - f.delay * per_step for f in fields]
+            latest = max(lags) + (self.tile.depth - 1) * per_step
+            ticks[axis] = start - layout.margin(axis, 0) + min(lags), stop + latest
+        return ticks
 
     @contextlib.contextmanager
-    def _turn(self, tick: Int, field: Field, level: Int | int, box: Box) -> Iterator[Cell]:
+    def _turn(self, tick: Cell, field: Field, level: Int | int, box: Box) -> Iterator[Cell]:
         """Yields the field's slice that is due, in code that runs if that is in `box`."""
         tile, geometry = self.tile, self.tile.layout.geometry
         where = {axis: tile.owned[axis][0] for axis in geometry.outer}
-        if geometry.stream is not None:
-            where[geometry.stream] = self._row_due(tick, field, level)
+        where |= self._due(tick, field, level)
         with contextlib.ExitStack() as conditions:
             for axis, index in where.items():
                 conditions.enter_context(tile.code.when(within(index, box[axis])))
             yield where
 
-    def _slice(self, field: Field, level: Int | int, where: Cell) -> Memory:
-        stream = self.tile.layout.geometry.stream
-        return self.tile.slice_at(field.home, level, None if stream is None else where[stream])
-
-    def _load(self, tick: Int, field: Field, level: Int | int, view: View) -> None:
+    def _load(self, tick: Cell, field: Field, level: Int | int, view: View) -> None:
         region = self.tile.region(field, level)
         with self._turn(tick, field, level, region) as where:
-            memory = self._slice(field, level, where)
+            memory = self.tile.slice_at(field.home, level, where)
             transfers.load(self.tile, view, field, memory, where, region)
-            transfers.fill_ghosts(self.tile, field.home, memory, region)
+            transfers.fill_ghosts(self.tile, field.home, memory, where, region)
 
-    def _compute(self, tick: Int, k: int, level: Int) -> None:
-        tile, stage = self.tile, self.stages[k]
+    def _compute(self, tick: Cell, k: int, level: Int) -> None:
+        tile, stage = self.tile, self.plan.stages[k]
         region = tile.region(stage.fields[0], level)
         with self._turn(tick, stage.fields[0], level, region) as where:
-            known = self.invariants[k].loads(self._slots(k, level), tile.layout.geometry.lanes)
-            is_longest = stage is max(self.stages, key=lambda each: each.operations)
-            upcoming = self._upcoming(tick + 1, level) if is_longest else []
-            fetch = functools.partial(prefetch.fetch_rows, tile, upcoming, level)
-            made = stage.emit(tile, level, where, region, known, fetch)
+            is_longest = stage is max(self.plan.stages, key=lambda each: each.operations)
+            upcoming = self._upcoming(tick, level) if is_longest else []
+            fetch = (
+                functools.partial(prefetch.fetch_rows, tile, upcoming, level) if upcoming else None
+            )
+            made = stage.emit(tile, level, where, region, self._slots(k, level), fetch)
             for field, memory in zip(stage.fields, made):
                 for source in field.sources:
                     values = self.arrays.operand(source.values, level)
                     index = self.arrays.points[source.points]
                     with index.each(tile, memory, where, region) as (number, place):
                         sparse.write(source.op, place, values + number)
-                transfers.fill_ghosts(tile, field, memory, region)
+                transfers.fill_ghosts(tile, field, memory, where, region)
 
-    def _store(self, tick: Int, planes: Planes, step: Int, array: Memory, **how: bool) -> None:
+    def _store(self, tick: Cell, planes: Planes, step: Int, array: Memory, **how: bool) -> None:
         """Write out what an array is at a step. A carried field is its home, some steps back."""
         tile = self.tile
-        for group in transfers.interleaved(planes, tile.layout.geometry.last):
+        for group in interleaved(planes, tile.layout.geometry.last):
             first = next(iter(group.values()))
             level = step - first.delay
             with self._turn(tick, first, level, tile.own(planes.box)) as where:
-                slices = {at: self._slice(field, level, where) for at, field in group.items()}
+                slices = {
+                    at: self.tile.slice_at(field.home, level, where) for at, field in group.items()
+                }
                 transfers.store(tile, array, planes, slices, where, **how)
 
-    def _read(self, tick: Int, reading: Reading, step: Int, table: Memory) -> None:
+    def _read(self, tick: Cell, reading: Reading, step: Int, table: Memory) -> None:
         tile, planes = self.tile, reading.array
         if reading.is_whole:
-            return self._store(tick, planes, step, table, cached=self._is_cached(planes))
+            return self._store(tick, planes, step, table, cached=reading not in self.plan.streamed)
         for k, (indices, field) in enumerate(planes.fields.items()):
             level, box = step - field.delay, tile.own(planes.box)
             with self._turn(tick, field, level, box) as where:
-                memory = self._slice(field, level, where)
+                memory = self.tile.slice_at(field.home, level, where)
                 if reading.op:
                     reductions.accumulate(tile, reading, indices, memory, where, table)
                     continue
@@ -169,18 +164,18 @@ class Sweep:
                 with index.each(tile, memory, where, box) as (number, place):
                     sparse.write("set", table + number, place)
 
-    def _upcoming(self, tick: Int, level: Int) -> list[prefetch.Upcoming]:
-        """What this level fetches, of the slices that `tick` will move."""
+    def _upcoming(self, tick: Cell, level: Int) -> list[prefetch.Upcoming]:
+        """What this level fetches, of the slices that the next tick of the stream will move."""
         tile, arrays, geometry = self.tile, self.arrays, self.tile.layout.geometry
-        # Rings that are far from the core already use all the requests that it can have in flight.
-        if geometry.stream is None or geometry.is_cached or not tile.layout.is_near:
+        if geometry.stream is None or not self.plan.fetches:
             return []
         found: list[prefetch.Upcoming] = []
 
         def add(view: View, field: Field, at: Int | int, is_stored: bool, is_shared: bool) -> None:
             if view.leads_its_rows and is_most_of(field, geometry.shape):
                 start = (tile.owned if is_stored else tile.region(field, at))[geometry.last][0]
-                row, is_shared = self._row_due(tick, field, at), is_shared and tile.layout.depth > 1
+                row = self._due(tick, field, at)[geometry.ticked[0]]
+                is_shared = is_shared and tile.layout.depth > 1
                 found.append(prefetch.Upcoming(view, row, start, is_stored, is_shared))
 
         for (field, before), (_, after) in zip(*map(self._state, (arrays.before, arrays.after))):
@@ -192,20 +187,16 @@ class Sweep:
         for k, reading in enumerate(geometry.pipeline.readings):
             planes = reading.array
             for indices, field in planes.fields.items():
-                if reading.is_whole and self._is_cached(planes):
+                if reading.is_whole and reading not in self.plan.streamed:
                     view = View(arrays.reading(k, level), planes.shape, indices, geometry.last)
                     add(view, field, level - field.delay, True, False)
         return found
 
-    def _is_cached(self, planes: Planes) -> bool:
-        """Whether the rows of a table are written through the cache."""
-        size = math.prod(planes.shape) * planes.dtype.itemsize * self.arrays.rows
-        return size <= SHARED_CACHE or self.arrays.rows == 1
-
-    def _row_due(self, tick: Int, field: Field, level: Int | int) -> Int:
+    def _due(self, tick: Cell, field: Field, level: Int | int) -> dict[int, Int]:
         geometry = self.tile.layout.geometry
-        return tick - level * geometry.lag_per_step - geometry.lag(field.home)
+        lag = lambda axis: level * geometry.lag_per_step(axis) + geometry.lag(field.home, axis)
+        return {axis: tick[axis] - lag(axis) for axis in geometry.ticked}
 
     def _slots(self, k: int, level: Int) -> Memory:
-        sizes = [invariants.scratch_bytes for invariants in self.invariants]
+        sizes = [stage.invariants.scratch_bytes for stage in self.plan.stages]
         return self.slots + level * sum(sizes) + sum(sizes[:k])

@@ -65,37 +65,33 @@ class Tile:
         size = self.layout.geometry.shape[axis]
         return index.modulo(size) if self.layout.is_periodic(axis) else index
 
-    def slice_at(self, home: Field, level: Int | int, row: Int | None) -> Memory:
-        """A pointer to where cell zero of the slice would be."""
-        layout, geometry = self.layout, self.layout.geometry
-        start = self.scratch + layout.offsets[home]
-        if not home.is_fixed:
-            start += (level + geometry.levels_carried.get(home, 0)) * layout.ring_bytes(home)
-        if row is not None and geometry.stream is not None:
-            ahead = row + layout.margin(geometry.stream, 0)
-            slot = self.code.urem(
-                ahead.value, self.code.int(geometry.slices_kept(home, layout.depth)).value
-            )
-            start += self.code.int(slot) * layout.slice_bytes(home.dtype.itemsize)
-        return self._from_origin(start, home)
-
-    def _from_origin(self, start: Memory, home: Field) -> Memory:
-        inner = self.layout.geometry.inner
-        origin = {axis: self.layout.padding(axis, 0) - self.owned[axis][0] for axis in inner}
+    def slice_at(self, field: Field, level: Int | int, where: Cell, offset: int = 0) -> Memory:
+        """Where cell zero would be, of the slice that a step reads `offset` on from `where`."""
+        code, layout, geometry, home = self.code, self.layout, self.layout.geometry, field.home
+        per_step = geometry.lag_per_step(stream := geometry.stream)
+        levels, kept, size = layout.levels(home), layout.slices_kept(home), layout.slice_bytes(home)
+        number = level = code.int(0 if home.is_fixed else level + (levels - layout.depth))
+        if stream is not None:
+            number += (where[stream] + level * per_step + layout.margin(stream, 0)) * levels
+        # A stage's reads of one field then share their division.
+        slot = code.int(code.urem(number.value, code.int(kept).value)) * size
+        if ahead := ((offset - field.delay * per_step) * levels - field.delay) % kept * size:
+            slot += code.int(ahead).where(slot < kept * size - ahead, ahead - kept * size)
+        start = self.scratch + layout.offset(home) + slot
+        origin = {axis: layout.padding(axis, 0) - self.owned[axis][0] for axis in geometry.inner}
+        if geometry.band is not None and home in geometry.single_rows:
+            origin[geometry.band] = 0 - where[geometry.band]
         return self.at(start.viewed_as(home.dtype), origin)
 
     def at(self, memory: Memory, cell: Mapping[int, Int | int]) -> Memory:
         """Move a pointer within a slice, along those of its axes that `cell` has."""
-        return memory + self.place(cell)
-
-    def place(self, cell: Mapping[int, Int | int]) -> Int | int:
-        return sum(
-            cell.get(axis, 0) * self.layout.stride(axis) for axis in self.layout.geometry.inner
-        )
+        inner = self.layout.geometry.inner
+        return memory + sum(cell.get(axis, 0) * self.layout.stride(axis) for axis in inner)
 
     @contextlib.contextmanager
     def each(self, box: Box, axes: Sequence[int], start: Cell) -> Iterator[dict[int, Int]]:
-        """Loop over `box` along `axes`. Yields `start` with those indices added."""
+        """Loop over `box` along those `axes` that `start` lacks. Yields it with them added."""
+        axes = [axis for axis in axes if axis not in start]
         with contextlib.ExitStack() as loops:
             yield {
                 **start,

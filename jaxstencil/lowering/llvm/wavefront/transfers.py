@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +20,8 @@ from jaxstencil.lowering.llvm.wavefront.tile import Box, Cell, Tile, within
 
 # More channels than this are moved one element at a time, which takes much less code.
 _MOST_SHUFFLED = 12
+# A call for each row is dear where rows are short, but a loop for each field compiles slowly.
+_MOST_INLINED_VECTORS, _MOST_INLINED_FIELDS = 32, 32
 
 
 class View:
@@ -80,8 +81,8 @@ def load(tile: Tile, view: View, field: Field, target: Memory, where: Cell, regi
 
 def _load_run(tile: Tile, view: View, source: Memory, row: Memory, start: Int, stop: Int) -> None:
     code, lanes, step, along = tile.code, tile.layout.geometry.lanes, view.step, view.along
-    if step == 1:
-        return _copy(row + start, source + view.offset(start), stop - start)
+    if step == 1 and row.dtype != bool:  # Any byte but 0 is true, and a ring has 1 for it.
+        return _copy(tile, row + start, source + view.offset(start), stop - start)
 
     def vector(x: Int) -> None:
         first = source + view.offset(x)
@@ -121,7 +122,7 @@ def store(
         target, rows = view.row(tile, index), [tile.at(x, index) for x in slices.values()]
         if len(rows) == 1:
             copy = _copy if cached else _copy_past_cache
-            return copy(target + view.offset(start), rows[0] + start, stop - start)
+            return copy(tile, target + view.offset(start), rows[0] + start, stop - start)
 
         def vector(x: Int) -> None:
             store_interleaved(target + view.offset(x), [(row + x).load(lanes) for row in rows])
@@ -134,15 +135,7 @@ def store(
         _cover(start, stop, lanes, vector if len(rows) <= _MOST_SHUFFLED else None, scalar)
 
 
-def interleaved(planes: Planes, last: int) -> list[dict[Indices, Field]]:
-    """The planes in groups that differ only in the channels that follow the grid's last axis."""
-    groups: dict[Indices, dict[Indices, Field]] = collections.defaultdict(dict)
-    for indices, field in planes.fields.items():
-        groups[indices[: planes.dimension(last)]][indices] = field
-    return list(groups.values())
-
-
-def fill_ghosts(tile: Tile, home: Field, memory: Memory, region: Box) -> None:
+def fill_ghosts(tile: Tile, home: Field, memory: Memory, where: Cell, region: Box) -> None:
     """Where a slice spans an axis that wraps, copy the cells at each end to beyond the other.
 
     The last axis goes first, so that the rows copied for the other axes have their corners.
@@ -152,7 +145,7 @@ def fill_ghosts(tile: Tile, home: Field, memory: Memory, region: Box) -> None:
         for side in (0, 1) if axis in geometry.wraps and layout.is_whole(axis) else ():
             if width := geometry.ghosts.get((home, axis, side)):
                 size = geometry.shape[axis]
-                with tile.each(region, geometry.inner[:k], {}) as index:
+                with tile.each(region, geometry.inner[:k], where) as index:
                     fill = _fill_row_ends if axis == geometry.last else _fill_rows
                     ghosts = range(size, size + width) if side else range(-width, 0)
                     fill(tile, tile.at(memory, index), axis, ghosts)
@@ -176,7 +169,7 @@ def _fill_rows(tile: Tile, memory: Memory, axis: int, ghosts: range) -> None:
     memory = tile.at(memory, {a: tile.owned[a][0] - layout.padding(a, 0) for a in later})
     turn = layout.geometry.shape[axis] * (1 if ghosts.start < 0 else -1)
     target, source = (tile.at(memory, {axis: ghosts.start + by}) for by in (0, turn))
-    _copy(target, source, tile.code.int(len(ghosts) * layout.stride(axis)))
+    _copy(tile, target, source, tile.code.int(len(ghosts) * layout.stride(axis)))
 
 
 def _cover(
@@ -198,16 +191,16 @@ def _cover(
             scalar(x)
 
 
-def _copy(target: Memory, source: Memory, count: Int) -> None:
-    """Rows are too short for `memcpy`, which takes long to start on some processors.
-
-    It is a function of its own, since a copy of its loops for each field compiles slowly.
-    """
+def _copy(tile: Tile, target: Memory, source: Memory, count: Int) -> None:
+    """Rows are too short for `memcpy`, which takes long to start on some processors."""
     code, name = target.code, f"copy{target.dtype.itemsize}"
     if name not in code.module.globals:
         body = Code.define(code.module, name, VOID, [POINTER, POINTER, I64])
         body.function.linkage = "internal"
-        body.function.attributes.add("noinline")
+        geometry = tile.layout.geometry
+        is_short = tile.layout.tile[-1] <= _MOST_INLINED_VECTORS * geometry.lanes
+        is_inlined = is_short and len(geometry.pipeline.homes) <= _MOST_INLINED_FIELDS
+        body.function.attributes.add("alwaysinline" if is_inlined else "noinline")
         dtype = np.dtype(f"u{target.dtype.itemsize}")
         to, start = (Memory(body, pointer, dtype) for pointer in body.function.args[:2])
         lanes = host.target().vector_bits // 8 // dtype.itemsize
@@ -218,16 +211,16 @@ def _copy(target: Memory, source: Memory, count: Int) -> None:
     code.external(name, VOID, target.pointer, source.pointer, count)
 
 
-def _copy_past_cache(target: Memory, source: Memory, count: Int) -> None:
+def _copy_past_cache(tile: Tile, target: Memory, source: Memory, count: Int) -> None:
     """Whole cache lines are written without being read first, which halves their traffic."""
     code, width = target.code, host.target().vector_bits // 8
     size = count.max(0) * target.dtype.itemsize
     target, source = (x.viewed_as("u1") for x in (target, source))
     start = ((0 - code.int(code.ptrtoint(target.pointer, I64))) & (LINE - 1)).min(size)
     stop = start + ((size - start) & -LINE)
-    _copy(target, source, start)
+    _copy(tile, target, source, start)
     with code.loop(start, stop, width) as x:
         words = (source + x).viewed_as("u4").load(width // 4)
         write = code.store(words, (target + x).pointer, width)
         write.set_metadata("nontemporal", code.module.add_metadata([I32(1)]))
-    _copy(target + stop, source + stop, size - stop)
+    _copy(tile, target + stop, source + stop, size - stop)
