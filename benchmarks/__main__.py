@@ -14,6 +14,8 @@ MARKER = "<!-- `python -m benchmarks` writes everything below this line. -->"
 AREAS = {
     "programs": "Ordinary JAX",
     "stepping": "Time stepping",
+    "gradients": "Gradients of loops",
+    "schedules": "Schedules and the choice of back end",
     "stencils": "Single sweeps",
     "masks": "Masked loops",
     "views": "Strided views",
@@ -34,7 +36,8 @@ HEADLINES = [
     ("stepping", "Jacobi, 4096², 50 steps", ["Devito", "plain JAX"], "Jacobi"),
     ("stepping", "Gray-Scott, 2048², wrap, 50 steps", ["Devito", "plain JAX"], "Gray-Scott"),
     ("stepping", "acoustic wave, order 8, 256³, 20 steps", ["Devito", "plain JAX"], "3-D wave"),
-    ("stepping", "gradient of 200 nonlinear steps, 2048²", ["checkpointed scan"], "gradient"),
+    ("gradients", "2-D wave, 1500², 144 steps, edge", ["checkpointed scan"], "a wave's gradient"),
+    ("gradients", "a seismic shot, order 8, 400x1200, 1,024 steps", ["Devito"], "seismic gradient"),
     ("stencils", "5-point, 4096x4096", ["numba"], "one sweep"),
     ("stencils", "3x3 median, 2048x2048", ["SciPy"], "median filter"),
     (

@@ -9,39 +9,15 @@ import numpy as np
 from jax import lax
 
 import jaxstencil
-from benchmarks import harness
+from benchmarks import harness, workloads
 from benchmarks import stepping_peers as peers
+from benchmarks.workloads import Shifted, plain_loop
 
 EIGHTH_ORDER = [-205 / 72, 8 / 5, -1 / 5, 8 / 315, -1 / 560]
 
 
 def field(*shape, seed=0):
     return np.random.default_rng(seed).random(shape, np.float32)
-
-
-class Shifted:
-    """Gives a kernel slices of an array that has `halo` more cells on every side."""
-
-    def __init__(self, padded, halo=1):
-        self.padded, self.halo = padded, halo
-
-    def __getitem__(self, offsets):
-        ends = zip(offsets, self.padded.shape)
-        return self.padded[tuple(slice(self.halo + k, n - self.halo + k) for k, n in ends)]
-
-
-def plain_loop(step, together, steps, state, *fixed):
-    """With several steps in each trip, XLA need not copy the state at every step."""
-
-    def trip(_, state):
-        for _ in range(together):
-            state = lax.optimization_barrier(step(*fixed, state))
-        return state
-
-    state = lax.fori_loop(0, steps // together, trip, state)
-    for _ in range(steps % together):
-        state = lax.optimization_barrier(step(*fixed, state))
-    return state
 
 
 def compare(report, job, step, arguments, steps, plain, others, *, fields_moved, pick=lambda x: x):
@@ -148,31 +124,22 @@ def wave(report):
     compare(report, job, step, [(u, u), c], steps, plain, others, pick=first, fields_moved=4)
 
 
-def nonlinear(a):
-    """Diffusion with a bistable reaction."""
-    return a[0, 0] + 0.2 * laplacian(a) + 0.01 * a[0, 0] * (1 - a[0, 0] * a[0, 0])
-
-
-def our_gradient(steps, **options):
-    step = jaxstencil.stencil(nonlinear, boundary="keep")
-    return jax.grad(lambda u: jnp.sum(jaxstencil.iterate(step, u, steps, **options) ** 2))
-
-
-def gradient(report):
-    """Of the plain forms that were tried, nested scans and `.at[].set` among them, this is best."""
-    u = jnp.asarray(field(2048, 2048))
-    body = jax.checkpoint(lambda u, _: (framed(nonlinear, u, pad_first=True), None))
-    plain = jax.grad(lambda u: jnp.sum(lax.scan(body, u, length=200)[0] ** 2))
-    gradients = {"jaxstencil": our_gradient(200), "checkpointed scan": plain}
-    contenders = {name: functools.partial(jax.jit(f), u) for name, f in gradients.items()}
-    harness.assert_agree(*(run() for run in contenders.values()), 1e-4)
-    report.times("gradient of 200 nonlinear steps, 2048²", harness.race(contenders, least_rounds=2))
-
-
-def memory(report):
-    u = jnp.zeros((2048, 2048))
-    fields = harness.temporary_bytes(our_gradient(1000, checkpoints=12), u) / u.nbytes
-    report.figure("gradient of 1,000 steps, checkpoints=12: temporary memory", fields, "fields")
+def life(report):
+    board = workloads.Workload((2048, 2048), workloads.automaton, boundary="wrap", dtype="bool")
+    speed, fields = board.arguments()
+    rolled = lambda b: workloads.life(workloads.Rolled(b), 2, 1)
+    plain = [(lambda b: board.with_slices(speed, [b])[0], 2), (rolled, 2)]
+    step = lambda b: board.with_stencils(speed, [b])[0]
+    compare(
+        report,
+        "Life on bools, 2048², wrap, 100 steps",
+        step,
+        fields,
+        100,
+        plain,
+        {},
+        fields_moved=2,
+    )
 
 
 def scaling(report):
@@ -183,7 +150,7 @@ def scaling(report):
         report.figure(f"Jacobi, {size}², 200 steps", 1e12 * seconds / steps / size**2, "ps a cell")
 
 
-JOBS = [jacobi, gray_scott, wave, gradient, memory, scaling]
+JOBS = [jacobi, gray_scott, wave, life, scaling]
 
 if __name__ == "__main__":
     harness.main("stepping", JOBS, sys.argv[1:])

@@ -1,7 +1,7 @@
 """The time-stepping jobs in Devito and pystencils, each at its best settings on every core.
 
-Each function returns `(run, result)`. `result` comes from the given state, and `run` is timed. It
-works in buffers that it already has, which spares it the page faults that a JAX call pays.
+Those for forward runs return `(run, result)`. `result` comes from the given state, and `run` is
+timed. It works in buffers that it already has, which spares it the page faults of a JAX call.
 """
 
 import os
@@ -88,6 +88,53 @@ def devito_wave(u0, courant_squared, steps):
     following = 2 * u - u.backward + c * u.laplace.evaluate.subs(grid.spacing_map)
     read = lambda: np.array(u.data[steps % 3])
     return _tuned(devito, [devito.Eq(u.forward, following)], steps, reset, read)
+
+
+def devito_shot(courant, damping, wavelet, source, receivers):
+    """The gradient of half the traces' energy, with every state kept, which is Devito's fastest.
+
+    The adjoint field `v` is scaled so that it obeys the same equation. As in Devito's own
+    examples, the gradient is summed by parts in time, so that it needs no Laplacian.
+    """
+    devito, steps = _devito(), len(wavelet)
+    grid = devito.Grid(courant.shape, extent=tuple(n - 1.0 for n in courant.shape))
+    orders = {"grid": grid, "time_order": 2, "space_order": 8}
+    u = devito.TimeFunction(name="u", save=steps + 2, **orders)
+    v = devito.TimeFunction(name="v", **orders)
+    c, d, total = (devito.Function(name=name, grid=grid) for name in ("c", "d", "total"))
+    c.data[:], d.data[:] = courant, damping
+
+    def points(name, cells):
+        cells = np.column_stack(cells)
+        return devito.SparseTimeFunction(
+            name=name, grid=grid, npoint=len(cells), nt=steps + 2, coordinates=cells
+        )
+
+    push, echo, traces = points("push", source), points("echo", source), points("rec", receivers)
+    push.data[1:-1, 0] = wavelet
+    step = lambda f, old: d * (2 * f + c * f.laplace.evaluate.subs(grid.spacing_map) - d * old)
+    forward = [
+        devito.Eq(u.forward, step(u, u.backward)),
+        push.inject(u.forward, push),
+        traces.interpolate(u.forward),
+    ]
+    adjoint = [
+        devito.Eq(v.backward, step(v, v.forward)),
+        traces.inject(v.backward, traces * c * d),
+        echo.interpolate(v.backward),
+        devito.Inc(total, u.forward * (v.backward / d - 2 * v + d * v.forward)),
+    ]
+    operators = [devito.Operator(equations, opt="advanced") for equations in (forward, adjoint)]
+
+    def run():
+        v.data[:], total.data[:] = 0, 0
+        for operator in operators:
+            operator.apply(time_m=1, time_M=steps)
+        gradient = np.array(total.data)
+        gradient[source] -= np.vdot(push.data, echo.data) / damping[source]
+        return gradient / courant**2
+
+    return run
 
 
 def _pystencils(assignments):

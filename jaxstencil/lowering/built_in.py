@@ -24,14 +24,15 @@ def register_xla(primitive: core.Primitive, module: str, name: str = "lower") ->
 
 
 def register_llvm(primitive: core.Primitive, module: str, name: str = "lower") -> None:
-    def rule(*arrays: Any, **params: Any) -> Any:
-        try:
-            imported = importlib.import_module(f"jaxstencil.lowering.llvm.{module}")
-        except (ImportError, OSError, RuntimeError) as error:
-            raise Unavailable(f"llvmlite could not be loaded ({error!r})") from error
-        return getattr(imported, name)(*arrays, **params)
-
+    rule = lambda *arrays, **params: from_llvm(module, name)(*arrays, **params)
     register_lowering(primitive, "llvm", rule, platforms="cpu")
+
+
+def from_llvm(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(f"jaxstencil.lowering.llvm.{module}"), name)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise Unavailable(f"llvmlite could not be loaded ({error!r})") from error
 
 
 def register_triton(primitive: core.Primitive, module: str, name: str = "lower") -> None:

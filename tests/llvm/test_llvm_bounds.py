@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxstencil import Neumann, fuse, stencil
+from jaxstencil import Neumann, fuse, iterate, stencil
 from jaxstencil.lowering.llvm import compiler, host, native
 from tests import reference
 from tests.programs import test_idioms
 from tests.programs.compiled import assert_close
 from tests.reference import noise
-from tests.stepping.programs import random_schedule
+from tests.stepping.programs import Program, random_schedule
 
 
 def guarded(values, side):
@@ -156,3 +156,12 @@ def test_lifted_programs(name, guard_pages):
         fun = lambda u: jax.lax.scan(lambda u, _: (step(u), u[1:]), u, length=4)
     with random_schedule(np.random.default_rng(len(name))):
         assert_close(fuse(fun, backend="llvm")(noise(*shape)), jax.jit(fun)(noise(*shape)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_kind_of_schedule(seed, guard_pages):
+    rng = np.random.default_rng(seed)
+    program = Program.random(rng, shape=(7, 9, 21))
+    with random_schedule(rng, family=seed % 4):
+        got = iterate(program.step("llvm"), program.state, 5)
+    assert_close(got, jax.tree.map(np.float32, program.in_numpy(5)))

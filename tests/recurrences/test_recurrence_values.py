@@ -196,3 +196,16 @@ def test_triton_keeps_a_kalman_filter_in_registers():
     run = lambda z: scan_along_axis(kalman, (np.zeros(2), np.eye(2)), z, backend="triton")
     lowered = no_gpu.lowered_for_cuda(run, jax.ShapeDtypeStruct((2**16, 2**16), np.float32))
     assert [kernel.spilled_bytes for kernel in no_gpu.machine_code(lowered)] == [0]
+
+
+@pytest.mark.parametrize("size, lanes, chosen", [(8, 1, "llvm"), (200, 1, "xla"), (40, 16, "llvm")])
+def test_auto_leaves_a_long_line_on_one_lane_to_xla(size, lanes, chosen):
+    def echo(line, x):
+        y = x + 0.5 * line[-1]
+        return jnp.concatenate([y[None], line[:-1]]), y
+
+    run = lambda x: jaxstencil.scan_along_axis(echo, jnp.zeros(size), x)[1]
+    x = np.zeros((lanes, 2 * size + 1), np.float32)
+    x[:, 0] = 1
+    assert jaxstencil.explain(run, x).splitlines()[0].endswith(chosen)
+    np.testing.assert_array_equal(run(x)[:, ::size], [[1, 0.5, 0.25]] * lanes)

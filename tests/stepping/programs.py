@@ -153,20 +153,21 @@ class Program:
 
 
 @contextlib.contextmanager
-def random_schedule(rng):
-    """Any depth, tiles, vector width and number of workers. Yields the schedules that were used."""
+def random_schedule(rng, family=None):
+    """Any depth, tiles, vector width and number of workers. Yields the schedules that were used.
+
+    A `family` numbers one of the kinds, of which the first takes one step in each pass.
+    """
     used = []
 
     def choose(pipeline, length):
         families = search.families(pipeline, length)
-        family = families[rng.integers(len(families))]
-        geometry = family.geometry
+        kind = families[rng.integers(len(families)) if family is None else family]
+        geometry = kind.geometry
         tile = [int(rng.integers(1, n + 1)) if rng.random() < 0.7 else n for n in geometry.shape]
         tile[: len(geometry.outer)] = [1] * len(geometry.outer)
         tile[-1] = round_up(tile[-1], geometry.lanes)
-        used.append(
-            family.member(1 if family.depths == [1] else int(rng.integers(2, 7)), tuple(tile))
-        )
+        used.append(kind.member(1 if kind.depths == [1] else int(rng.integers(2, 7)), tuple(tile)))
         return used[-1]
 
     target = with_vector_bits(int(rng.choice([128, 256, 512])))

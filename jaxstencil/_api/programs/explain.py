@@ -32,8 +32,10 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     call = with_numpy_converted(args, "args"), with_numpy_converted(kwargs, "kwargs")
     jaxpr, leaves, _ = traced_on_leaves(fun, wrap_static(call))
     with registry.collect_reports() as reports:
-        jax.jit(lambda *leaves: jaxprs.call(jaxpr, *leaves)).lower(*leaves)
-    entries = list(dict.fromkeys(map(_entry, reports)))
+        lowered = jax.jit(lambda *leaves: jaxprs.call(jaxpr, *leaves)).lower(*leaves)
+    entries = list(dict.fromkeys(_entry(x) for x in reports if not _only_links_segments(x)))
+    if any(map(_purpose, reports)) and (memory := lowered.compile().memory_analysis()):
+        entries.append(f"temporary memory: {memory.temp_size_in_bytes / 2**20:,.1f} MiB")
     if not entries:
         is_off = registry.first_choice() == "xla"
         why = '"auto" has no native code here' if is_off else _NOTHING_FOUND
@@ -41,12 +43,25 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     return "\n".join([*entries, *dict.fromkeys(_left_out(jaxpr))])
 
 
+def _purpose(report: registry.Report) -> str | None:
+    return getattr(report.params.get("loop"), "purpose", None)
+
+
+def _only_links_segments(report: registry.Report) -> bool:
+    """A loop that holds one of a gradient's, whose entry tells of both."""
+    inner = jaxprs.equations(jaxprs.inner_jaxprs(report.params))
+    return not _purpose(report) and any(getattr(x.params.get("loop"), "purpose", 0) for x in inner)
+
+
 def _entry(report: registry.Report) -> str:
     name, largest = report.primitive.name, max(report.avals, key=lambda aval: aval.size)
     title = f"{_KINDS.get(name, name)} on {largest.dtype}{list(largest.shape)}"
     inner = list(jaxprs.equations(jaxprs.inner_jaxprs(report.params)))
     inner.sort(key=lambda eqn: is_small(_step(eqn)))
-    lines = [f"{compat.located(title, *inner)}: {report.backend}"]
+    lines = [
+        f"{compat.located(title, *inner)}: {report.backend}",
+        *filter(None, [_purpose(report)]),
+    ]
     lines += [note.replace("no, since", "one step at a time, since", 1) for note in report.notes]
     lines += [f"passed over {name}: {reason}" for name, reason in report.passed_over.items()]
     return "\n  ".join(lines)

@@ -7,7 +7,9 @@ import math
 
 from jaxstencil._base.sizes import ceil_div, floor_power_of_two
 from jaxstencil._compiler.scalar.recurrence import ScalarRecurrence
+from jaxstencil._ir import graph
 from jaxstencil._ir.program import Node, in_order
+from jaxstencil._ir.recurrence import Recurrence
 from jaxstencil.lowering.llvm import host, native
 
 CACHE_LINE = 64
@@ -22,6 +24,8 @@ _MOST_ROWS = 16
 _TILE_BYTES = 8192
 # Where lanes are contiguous, each step of a tile is a row of its own in every array.
 _STEPS_ACROSS_ROWS = 4
+_LARGE_STATE = 20
+_DEAR_TO_START = ("cond", "dot_general", "scan", "while")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +58,20 @@ class Schedule:
     @property
     def group_lanes(self) -> int:
         return self.lanes * len(self.vector_offsets)
+
+
+def is_faster_on_xla(recurrence: Recurrence, scalar: ScalarRecurrence, operations: int) -> bool:
+    """Native vectors run along the lanes, and XLA's along a large state, which it need not move.
+
+    These are nanoseconds for one step of one lane. With several lanes, XLA does copy the state.
+    """
+    lanes, state = math.prod(scalar.lanes), len(scalar.updates)
+    steps = graph.steps_behind(recurrence.body)
+    calls = sum(200 if step.name in _DEAR_TO_START else 2 for step in steps)
+    xla = 25 + calls + 0.05 * operations + (0.1 if lanes == 1 else 0.5) * state
+    return state >= _LARGE_STATE and xla < 0.4 * (
+        state / min(lanes, 4) + operations / min(lanes, 8)
+    )
 
 
 def schedule(scalar: ScalarRecurrence, operations: int) -> Schedule:

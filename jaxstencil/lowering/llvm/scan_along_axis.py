@@ -26,13 +26,20 @@ from jaxstencil.lowering.llvm import native
 from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.emit import check_size, emit
 from jaxstencil.lowering.llvm.memory import Memory
-from jaxstencil.lowering.llvm.recurrence_schedule import CACHE_LINE, Schedule, schedule
+from jaxstencil.lowering.llvm.recurrence_schedule import (
+    CACHE_LINE,
+    Schedule,
+    is_faster_on_xla,
+    schedule,
+)
 from jaxstencil.lowering.llvm.transpose import Tile
 
 
 def lower(*arrays: Any, recurrence: Recurrence) -> list[Any]:
     scalar = scalarize_recurrence(recurrence, arrays, "llvm")
-    plan = schedule(scalar, check_size(scalar.body))
+    if is_faster_on_xla(recurrence, scalar, operations := check_size(scalar.body)):
+        registry.prefer_another("XLA is faster with so large a state and so few lanes")
+    plan = schedule(scalar, operations)
     registry.note(plan)
     places, scratch_bytes = _lay_out_scratch(scalar, plan)
     return native.call(

@@ -1,8 +1,9 @@
 """Which states reverse mode keeps.
 
-The steps are cut into segments, and every state of the segment being reversed is kept. The states
-at which segments start share a stack of slots, by the binomial rule of Griewank and Walther
-("Algorithm 799: revolve", 2000), which recomputes the least for any number of slots.
+The steps are cut into segments, and what the adjoint needs of each step is kept for the segment
+being reversed. If the states at which segments start cannot all be kept, they share a stack of
+slots, by the binomial rule of Griewank and Walther ("Algorithm 799: revolve", 2000), which
+recomputes the least for any number of slots.
 """
 
 from __future__ import annotations
@@ -24,20 +25,27 @@ class Budget(NamedTuple):
 
     segment: int
     slots: int
+    keeps_every_start: bool = True
 
 
-def budget(length: int | None, checkpoints: int | None) -> Budget:
+def allowance(length: int | None, checkpoints: int | None) -> int:
+    """The most states to keep."""
     if length is None:
-        states = checkpoints or _STATES_FOR_UNKNOWN_LENGTH
-    else:
-        root = math.isqrt(max(length - 1, 0)) + 1
-        if length <= (checkpoints or 2 * root):
+        return checkpoints or _STATES_FOR_UNKNOWN_LENGTH
+    return checkpoints or 2 * (math.isqrt(max(length - 1, 0)) + 1)
+
+
+def budget(length: int | None, states: int, share: float) -> Budget:
+    """What is kept for a step is a `share` of a state, and counts for so much."""
+    if length is not None:
+        if length * share <= states:
             return Budget(max(length, 1), 0)
-        states = checkpoints or 2 * root
-        if states >= 2 * root:
-            return Budget(root, ceil_div(length, root))
-    segment = max(1, states // 3)
-    return Budget(segment, max(1, states - segment))
+        # The least memory is also the least time, since fresh pages are dear.
+        segments = ceil_div(length, math.ceil(math.sqrt(length / share)))
+        if segments + (size := ceil_div(length, segments)) * share <= states:
+            return Budget(size, segments)
+    slots = max(1, states - max(1, states // 3))
+    return Budget(max(1, int((states - slots) / share)), slots, keeps_every_start=False)
 
 
 def fill_stack(starts: Any, top: Any, target: Any) -> tuple[Any, Any]:

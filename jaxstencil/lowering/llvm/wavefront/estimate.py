@@ -12,22 +12,22 @@ from jaxstencil.lowering.llvm.wavefront.schedule import Schedule
 # In nanoseconds, though only their ratios matter. They are fitted to the timings of many schedules
 # for each of the benchmarks' workloads. A line is priced for each level of cache that it misses.
 PRICES = {
-    "operation": 0.19,
-    "access": 0.4,
-    "row": 3,
-    "slice": 1,
-    "ring line, 1": 0.35,
-    "ring line, 2": 1.3,
-    "ring line, 3": 2.9,
-    "array line, 1": 1.1,
-    "array line, 2": 1.4,
-    "array line, 3": 2.6,
-    "array row": 1,
-    "broken run": 40,
-    "tile": 100,
-    "barrier": 2000,
-    "waking": 50_000,
-    "fresh line": 11,
+    "operation": 0.33,
+    "access": 0.32,
+    "row": 1.9,
+    "slice": 0.6,
+    "ring line, 1": 0.3,
+    "ring line, 2": 1.1,
+    "ring line, 3": 1.4,
+    "array line, 1": 2.3,
+    "array line, 2": 0.5,
+    "array line, 3": 2.7,
+    "array row": 0.7,
+    "broken run": 48,
+    "tile": 190,
+    "barrier": 2100,
+    "waking": 44_000,
+    "fresh line": 21,
 }
 # So many cores together take all that memory can give.
 _CORES_TO_SATURATE = 4
