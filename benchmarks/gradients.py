@@ -29,26 +29,29 @@ def checkpointed_scan(step, state, xs=None, length=None):
 
 def compare(report, job, ours, plain, point, others=None):
     """`ours(scan, point)` and `plain(scan, point)` are the same loss."""
-    at_point = lambda fun: functools.partial(jax.jit(fun), jax.tree.map(jnp.asarray, point))
+    point = jax.tree.map(jnp.asarray, point)
+    compiled = lambda fun: functools.partial(jax.jit(fun).lower(point).compile(), point)
     ours = functools.partial(ours, jaxstencil.scan)
-    contenders = {"jaxstencil": at_point(jax.grad(ours))}
+    contenders = {"jaxstencil": compiled(jax.grad(ours)), **(others or {})}
     # Whether it pays to recompute each step's own values too depends on the step.
-    each_again = lambda step, *args, **kwargs: checkpointed_scan(
-        jax.checkpoint(step), *args, **kwargs
+    each_again = lambda step, *xs, **options: checkpointed_scan(
+        jax.checkpoint(step), *xs, **options
     )
-    forms = [
-        at_point(jax.grad(functools.partial(plain, x))) for x in (checkpointed_scan, each_again)
+    scans = [
+        compiled(jax.grad(functools.partial(plain, x))) for x in (checkpointed_scan, each_again)
     ]
-    seconds = harness.race(dict(enumerate(forms)), seconds=0, least_rounds=1)
-    contenders["checkpointed scan"] = forms[min(seconds, key=seconds.get)]
-    contenders |= others or {}
     expected = contenders["jaxstencil"]()
-    for run in contenders.values():
+    for run in (scans[0], *contenders.values()):
         harness.assert_agree(expected, run(), 1e-3)
-    seconds = harness.race(contenders | {"forward": at_point(ours)}, least_rounds=2)
-    forward = seconds.pop("forward")
-    report.times(job, seconds)
-    report.figure(f"{job}: cost", seconds["jaxstencil"] / forward, "forward runs")
+    seconds = harness.race(contenders)
+    # They take ten times as long, so each is timed once, between two races of the others.
+    scanned = min(map(harness.timed, scans))
+    seconds = {name: min(t, seconds[name]) for name, t in harness.race(contenders).items()}
+    report.times(job, seconds | {"checkpointed scan": scanned})
+    cost = harness.relative_times(
+        {"forward": compiled(ours), "gradient": contenders["jaxstencil"]}, least_rounds=5
+    )
+    report.figure(f"{job}: cost", cost["gradient"], "forward runs")
 
 
 def second_order(a, rank):

@@ -6,6 +6,8 @@ import json
 import os
 import pathlib
 import platform
+import random
+import statistics
 import time
 
 import jax
@@ -36,6 +38,25 @@ def race(contenders, *, seconds=2.0, least_rounds=3, calls=1):
             del result
         rounds += 1
     return best
+
+
+def relative_times(contenders, *, seconds=2.0, least_rounds=9):
+    """Each function's time as a share of the first's: the median, over rounds in random order.
+
+    To tell apart times that are close, this is steadier than the best, which one quiet moment sets.
+    """
+    rounds, deadline, shuffle = [], time.perf_counter() + seconds, random.Random(0).sample
+    while len(rounds) < least_rounds or time.perf_counter() < deadline:
+        names = shuffle(list(contenders), len(contenders))
+        rounds.append({name: timed(contenders[name]) for name in names})
+    first = next(iter(contenders))
+    return {name: statistics.median(x[name] / x[first] for x in rounds) for name in contenders}
+
+
+def timed(run):
+    start = time.perf_counter()
+    result = jax.block_until_ready(run())  # noqa: F841 (freeing it is not timed)
+    return time.perf_counter() - start
 
 
 def assert_agree(ours, theirs, tolerance=1e-5):

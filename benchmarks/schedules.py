@@ -20,18 +20,23 @@ from benchmarks import harness
 from benchmarks.workloads import GRID, plain_loop
 from jaxstencil.lowering.llvm.wavefront import estimate, search
 
-SCHEDULES_TRIED = 14
+SCHEDULES_TRIED = 12
 
 
-def time_over_best(runs, ours):
-    """Ours over the fastest's, in a second race, or else the luckiest of many would count."""
-    expected = runs[ours]()
+def shares_of_best(runs, ours):
+    """The times of `ours` and of the two best others, over the least. Also those of all, roughly.
+
+    The best are raced again, or else the luckiest of many would count.
+    """
+    expected = runs[ours[0]]()
     for run in runs.values():
         harness.assert_agree(expected, run(), 1e-3)
-    seconds = harness.race(runs, seconds=1.5)
-    rivals = sorted(set(runs) - {ours}, key=seconds.get)[:2]
-    final = harness.race({name: runs[name] for name in (ours, *rivals)}, least_rounds=8)
-    return final[ours] / min(final.values()), min(final, key=final.get), seconds
+    seconds = {name: harness.timed(run) for name, run in runs.items()}
+    near = [name for name in runs if name in ours or seconds[name] < 2 * min(seconds.values())]
+    first = harness.relative_times({name: runs[name] for name in near}, seconds=1, least_rounds=3)
+    rivals = sorted(set(near) - set(ours), key=first.get)[:2]
+    final = harness.relative_times({name: runs[name] for name in (*ours, *rivals)})
+    return {name: share / min(final.values()) for name, share in final.items()}, seconds
 
 
 def summarise(report, job, ratios):
@@ -59,7 +64,8 @@ def searched(work):
     for k, plan in enumerate(plans):
         with mock.patch.object(search, "choose", return_value=plan):
             runs[k] = work.compiled(fun, arguments)
-    ratio, best, seconds = time_over_best(runs, 0)
+    shares, seconds = shares_of_best(runs, [0])
+    ratio, best = shares[0], min(shares, key=shares.get)
     print(f"  {ratio:.2f} {work}\n    chosen: {plans[0]}\n    best: {plans[best]}", flush=True)
     return ratio, [(plan, seconds[k] / work.steps) for k, plan in enumerate(plans)]
 
@@ -108,8 +114,8 @@ def loops(report):
         with work.precision():
             arguments = work.arguments()
             runs = {name: work.compiled(fun, arguments) for name, fun in spellings(work).items()}
-            ratio, best, seconds = time_over_best(runs, "iterate")
-        fused = ratio * seconds["fuse"] / seconds["iterate"]
+            shares, seconds = shares_of_best(runs, ["iterate", "fuse"])
+        ratio, fused, best = shares["iterate"], shares["fuse"], min(shares, key=shares.get)
         gain = min(seconds["fori_loop"], seconds["three steps a trip"]) / seconds["iterate"]
         print(f"  {ratio:.2f}, fuse {fused:.2f}, of {best}; {gain:.1f}x JAX: {work}", flush=True)
         ratios.append(max(ratio, fused))
@@ -143,7 +149,8 @@ def recurrences(report):
                 name: functools.partial(jax.jit(functools.partial(run, backend=name)), x)
                 for name in ("auto", "xla", "llvm")
             }
-            ratio, best, _ = time_over_best(runs, "auto")
+            shares, _ = shares_of_best(runs, ["auto"])
+            ratio, best = shares["auto"], min(shares, key=shares.get)
             print(f"  {ratio:.2f} of {best}: {step.__name__} of {size}, {lanes} lanes", flush=True)
             ratios.append(ratio)
     summarise(report, 'recurrences: the time of "auto" over the best back end\'s', ratios)

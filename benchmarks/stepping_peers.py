@@ -105,7 +105,7 @@ def devito_shot(courant, damping, wavelet, source, receivers):
     c.data[:], d.data[:] = courant, damping
 
     def points(name, cells):
-        cells = np.column_stack(cells)
+        cells = np.column_stack(cells).astype(np.float32)
         return devito.SparseTimeFunction(
             name=name, grid=grid, npoint=len(cells), nt=steps + 2, coordinates=cells
         )

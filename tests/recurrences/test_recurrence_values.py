@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from jaxstencil import scan_along_axis
+from jaxstencil import explain, scan_along_axis
 from jaxstencil.lowering.llvm import host
 from tests import no_gpu
 
@@ -204,8 +204,8 @@ def test_auto_leaves_a_long_line_on_one_lane_to_xla(size, lanes, chosen):
         y = x + 0.5 * line[-1]
         return jnp.concatenate([y[None], line[:-1]]), y
 
-    run = lambda x: jaxstencil.scan_along_axis(echo, jnp.zeros(size), x)[1]
+    run = lambda x: scan_along_axis(echo, jnp.zeros(size), x)[1]
     x = np.zeros((lanes, 2 * size + 1), np.float32)
     x[:, 0] = 1
-    assert jaxstencil.explain(run, x).splitlines()[0].endswith(chosen)
+    assert explain(run, x).splitlines()[0].endswith(chosen)
     np.testing.assert_array_equal(run(x)[:, ::size], [[1, 0.5, 0.25]] * lanes)

@@ -38,6 +38,7 @@ def survey(scan, boundary, speed, wavelet, damping=0.99):
 @pytest.fixture
 def blocks_at_any_size(monkeypatch):
     monkeypatch.setattr(blocks, "_LEAST_UPDATES", 0)
+    monkeypatch.setattr(blocks, "_LEAST_CELLS", 0)
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     monkeypatch.setattr(host, "cache_bytes", lambda level: 16 << 20)
 

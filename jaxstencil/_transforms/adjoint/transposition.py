@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -40,6 +39,7 @@ from jaxstencil._transforms import derive
 from jaxstencil._transforms.adjoint.cell import TermEvaluator
 from jaxstencil._transforms.adjoint.evaluate import term_values
 from jaxstencil._transforms.adjoint.term import Term
+from jaxstencil._transforms.adjoint.weights import weighted, weighted_sum
 
 _WRAP = ("wrap", "wrap")
 Run = Callable[[Kernel, Sequence[Any]], Sequence[Any]]
@@ -71,9 +71,11 @@ def transpose(
     for operand in sorted({tap.operand for tap in tap_cotangents}):
         groups[_ranges(kernel, operands, operand)].append(operand)
 
-    evaluator = TermEvaluator(kernel.shape, arrays, tap_cotangents)
+    weights = {tap: weighted(value)[0] for tap, value in tap_cotangents.items()}
+    unweighted = {tap: weighted(value)[1] for tap, value in tap_cotangents.items()}
+    evaluator = TermEvaluator(kernel.shape, arrays, unweighted)
     gathers = [
-        _Gather(kernel, ranges, members, tap_cotangents).traced(evaluator)
+        _Gather(kernel, ranges, members, weights).traced(evaluator)
         for ranges, members in groups.items()
     ]
     if evaluator.stored:
@@ -158,7 +160,7 @@ class _Gather:
     forward: Kernel
     ranges: tuple[_Range, ...]
     members: Sequence[int]
-    tap_cotangents: dict[Tap, Value]
+    weights: dict[Tap, float]
     body: Sequence[Value] = ()
 
     def traced(self, evaluator: TermEvaluator) -> _Gather:
@@ -172,9 +174,9 @@ class _Gather:
             totals = collections.defaultdict(list)
             for (operand, phase), addends in zip(sums, terms):
                 like = evaluator.operands[operand]
-                values = [value_of[term] for term in addends]
-                values = values or [jnp.zeros(like.shape[len(phase) :], like.dtype)]
-                totals[operand].append(functools.reduce(operator.add, values))
+                values = [(self.weights[term.tap], value_of[term]) for term in addends]
+                values = values or [(1.0, jnp.zeros(like.shape[len(phase) :], like.dtype))]
+                totals[operand].append(weighted_sum(values))
             return [jnp.stack(each) if len(each) > 1 else each[0] for each in totals.values()]
 
         return dataclasses.replace(self, body=trace_body(evaluator.operands, body))
@@ -218,7 +220,7 @@ class _Gather:
             picks = [
                 np.flatnonzero(o % s.stride == r) for o, s, r in zip(offsets, tap.spans, phase)
             ]
-            if tap in self.tap_cotangents and all(map(len, picks)):
+            if tap in self.weights and all(map(len, picks)):
                 shifts = [
                     self.ranges[span.axis].first - offset[pick] // span.stride
                     for span, offset, pick in zip(tap.spans, offsets, picks)

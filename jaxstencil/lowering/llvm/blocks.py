@@ -16,7 +16,7 @@ from jaxstencil.lowering.llvm import host
 # These bound the time to compile a block.
 _MOST_STEPS, _MOST_NODES = 12, 2400
 # Narrower tiles would spend what a block saves on their margins.
-_FEWEST_COLUMNS = 256
+_FEWEST_COLUMNS = 600
 
 
 def longest(*loops: Mapping[str, Any]) -> int:
@@ -29,12 +29,13 @@ def longest(*loops: Mapping[str, Any]) -> int:
     if len(forward.shape) != len(adjoint.shape):
         return 1
     axes = range(len(forward.shape))
-    lags = [max(Skew.of(x, axis, side).per_step for x in both for side in (0, 1)) for axis in axes]
+    lag = lambda x, axis: max(Skew.of(x, axis, side).per_step for side in (0, 1))
+    lags = [lag(forward, axis) + lag(adjoint, axis) for axis in axes]
     if sum(map(bool, lags)) > 2:
         return 1
     # A step's values wait for the later steps and for their adjoints, so `k` steps keep about
-    # `k * k` lags of rows. The fields that pass from step to step need as much again.
+    # `k * k / 2` of these lags in rows. The fields that pass between steps need as much again.
     kept = sum(field.dtype.itemsize for field in adjoint.loaded if not field.is_fixed)
-    fitting = math.isqrt(host.cache_bytes(2) // (2 * _FEWEST_COLUMNS * max(1, kept * max(lags))))
+    fitting = math.isqrt(host.cache_bytes(2) // (_FEWEST_COLUMNS * max(1, kept * max(lags))))
     nodes = sum(len(in_order(nodes_of(stage))) for x in both for stage in x.stages)
     return min(_MOST_STEPS, fitting, _MOST_NODES // nodes)

@@ -26,8 +26,9 @@ from jaxstencil.primitives.steps.sweeps import Sweeps, grouped
 
 # A shorter block moves as much through memory as it saves.
 _FEWEST_STEPS = 8
-# A block takes a second or two to compile, which fewer updates of a cell would not repay.
-_LEAST_UPDATES = 1 << 26
+# A smaller grid's states stay in cache anyway. Fewer updates of a cell would not repay the seconds
+# that a block takes to compile.
+_LEAST_CELLS, _LEAST_UPDATES = 1 << 17, 1 << 26
 
 
 def size(sweeps: Sweeps, state: Arrays, rows: Rows, carried: Arrays) -> int:
@@ -37,8 +38,14 @@ def size(sweeps: Sweeps, state: Arrays, rows: Rows, carried: Arrays) -> int:
     cells = [x.size for x in state.values()]
     if not (length and pullback.kept) or loop.may_stop_early or any_symbolic([*cells, *sizes]):
         return 1
-    is_large = length * max(cells) >= max([_LEAST_UPDATES, *(16 * size for size in sizes)])
-    if not is_large or loop.progress or pullback.jaxpr.effects or jax.device_count() > 1:
+    # Rows as large as the grid would go through memory anyway.
+    least = max([_LEAST_UPDATES, length * _LEAST_CELLS, *(16 * size for size in sizes)])
+    if (
+        length * max(cells) < least
+        or loop.progress
+        or pullback.jaxpr.effects
+        or jax.device_count() > 1
+    ):
         return 1
     whole = dataclasses.replace(sweeps, states=length)
     eqns = jaxprs.equations([jax.make_jaxpr(lambda: whole.reverse(length, state, rows, carried))()])

@@ -105,7 +105,6 @@ def run(
             tile = Tile.numbered(layout, task.scratch, ticket % layout.tiles, depth)
             slots = task.scratch + layout.scratch_bytes
             Sweep(plan, tile, arrays, slots).emit()
-            code.fence("seq_cst")  # for the stores that went past the cache
             code.fetch_add((counters + _DONE).pointer)
 
     outputs = native.call(

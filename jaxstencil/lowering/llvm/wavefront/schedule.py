@@ -61,13 +61,6 @@ class Schedule:
         is_near = self.layout.scratch_bytes <= host.cache_bytes(2)
         return is_near and self.array_bytes > host.cache_bytes(2) * host.cores()
 
-    @property
-    def streamed(self) -> list[Reading]:
-        """Tables that would not stay in cache, and are written past it."""
-        rows, whole = self.length or 0, [x for x in self.tabled if x.is_whole]
-        size = rows * sum(math.prod(x.array.shape) * x.array.dtype.itemsize for x in whole)
-        return whole if rows > 1 and size > 2 * host.cache_bytes(3) else []
-
     def __str__(self) -> str:
         depth = self.layout.depth
         steps = f"{depth} step{'s' * (depth > 1)} per pass" if self.chains else "a pass"

@@ -137,7 +137,7 @@ class Sweep:
                         sparse.write(source.op, place, values + number)
                 transfers.fill_ghosts(tile, field, memory, where, region)
 
-    def _store(self, tick: Cell, planes: Planes, step: Int, array: Memory, **how: bool) -> None:
+    def _store(self, tick: Cell, planes: Planes, step: Int, array: Memory) -> None:
         """Write out what an array is at a step. A carried field is its home, some steps back."""
         tile = self.tile
         for group in interleaved(planes, tile.layout.geometry.last):
@@ -147,12 +147,12 @@ class Sweep:
                 slices = {
                     at: self.tile.slice_at(field.home, level, where) for at, field in group.items()
                 }
-                transfers.store(tile, array, planes, slices, where, **how)
+                transfers.store(tile, array, planes, slices, where)
 
     def _read(self, tick: Cell, reading: Reading, step: Int, table: Memory) -> None:
         tile, planes = self.tile, reading.array
         if reading.is_whole:
-            return self._store(tick, planes, step, table, cached=reading not in self.plan.streamed)
+            return self._store(tick, planes, step, table)
         for k, (indices, field) in enumerate(planes.fields.items()):
             level, box = step - field.delay, tile.own(planes.box)
             with self._turn(tick, field, level, box) as where:
@@ -187,7 +187,7 @@ class Sweep:
         for k, reading in enumerate(geometry.pipeline.readings):
             planes = reading.array
             for indices, field in planes.fields.items():
-                if reading.is_whole and reading not in self.plan.streamed:
+                if reading.is_whole:
                     view = View(arrays.reading(k, level), planes.shape, indices, geometry.last)
                     add(view, field, level - field.delay, True, False)
         return found

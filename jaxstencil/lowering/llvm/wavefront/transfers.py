@@ -13,9 +13,8 @@ from jaxstencil._ir.index import Index, Indices
 from jaxstencil._ir.pipeline import Field, Planes
 from jaxstencil.lowering.llvm import host
 from jaxstencil.lowering.llvm.boundary import Line
-from jaxstencil.lowering.llvm.builder import I32, I64, POINTER, VOID, Code, Int
+from jaxstencil.lowering.llvm.builder import I64, POINTER, VOID, Code, Int
 from jaxstencil.lowering.llvm.memory import Memory, store_interleaved
-from jaxstencil.lowering.llvm.wavefront.layout import LINE
 from jaxstencil.lowering.llvm.wavefront.tile import Box, Cell, Tile, within
 
 # More channels than this are moved one element at a time, which takes much less code.
@@ -111,8 +110,6 @@ def store(
     planes: Planes,
     slices: Mapping[Indices, Memory],
     where: Cell,
-    *,
-    cached: bool = True,
 ) -> None:
     """Write the tile's own cells of some planes. Those that are interleaved must come together."""
     geometry, box = tile.layout.geometry, tile.own(planes.box)
@@ -121,8 +118,7 @@ def store(
     with tile.rows(box, where) as index:
         target, rows = view.row(tile, index), [tile.at(x, index) for x in slices.values()]
         if len(rows) == 1:
-            copy = _copy if cached else _copy_past_cache
-            return copy(tile, target + view.offset(start), rows[0] + start, stop - start)
+            return _copy(tile, target + view.offset(start), rows[0] + start, stop - start)
 
         def vector(x: Int) -> None:
             store_interleaved(target + view.offset(x), [(row + x).load(lanes) for row in rows])
@@ -209,18 +205,3 @@ def _copy(tile: Tile, target: Memory, source: Memory, count: Int) -> None:
         _cover(body.int(0), body.int(body.function.args[2]), lanes, vector, scalar)
         body.ret_void()
     code.external(name, VOID, target.pointer, source.pointer, count)
-
-
-def _copy_past_cache(tile: Tile, target: Memory, source: Memory, count: Int) -> None:
-    """Whole cache lines are written without being read first, which halves their traffic."""
-    code, width = target.code, host.target().vector_bits // 8
-    size = count.max(0) * target.dtype.itemsize
-    target, source = (x.viewed_as("u1") for x in (target, source))
-    start = ((0 - code.int(code.ptrtoint(target.pointer, I64))) & (LINE - 1)).min(size)
-    stop = start + ((size - start) & -LINE)
-    _copy(tile, target, source, start)
-    with code.loop(start, stop, width) as x:
-        words = (source + x).viewed_as("u4").load(width // 4)
-        write = code.store(words, (target + x).pointer, width)
-        write.set_metadata("nontemporal", code.module.add_metadata([I32(1)]))
-    _copy(tile, target + stop, source + stop, size - stop)
