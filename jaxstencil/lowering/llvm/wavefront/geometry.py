@@ -7,8 +7,8 @@ import functools
 import math
 
 from jaxstencil._compiler.pipeline.skew import Skew, reach
-from jaxstencil._ir.index import Indices, volume
-from jaxstencil._ir.pipeline import Cell, Field, Pipeline, Planes
+from jaxstencil._ir.index import volume
+from jaxstencil._ir.pipeline import Cell, Field, Pipeline
 
 
 class Geometry:
@@ -51,7 +51,6 @@ class Geometry:
         self.levels_carried = {field.home: 0 for field in pipeline.carried}
         for field in pipeline.carried:
             self.levels_carried[field.home] = max(self.levels_carried[field.home], field.delay)
-        self._lags = {axis: self._lags_along(axis) for axis in self.ticked}
 
     @functools.cached_property
     def bytes_per_cell(self) -> tuple[int, int, int, int]:
@@ -69,16 +68,7 @@ class Geometry:
 
     def lag(self, home: Field, axis: int) -> int:
         """At a tick, a field makes the slice or the row that is so far behind."""
-        return self._lags[axis][home]
-
-    def _lags_along(self, axis: int) -> dict[Field, int]:
-        lags = {home: self.skews[axis, 1].behind.get(home, 0) for home in self.pipeline.homes}
-        for reading in self.pipeline.readings:
-            for group in interleaved(reading.array, self.last):
-                if all(field.operand for field in group.values()):
-                    # They are stored together, so all must be there when the first is due.
-                    lags.update(dict.fromkeys(group.values(), min(lags[x] for x in group.values())))
-        return lags
+        return self.skews[axis, 1].behind.get(home, 0)
 
     @functools.cached_property
     def lifetimes(self) -> dict[Field, tuple[int, int]]:
@@ -106,11 +96,3 @@ def is_most_of(field: Field, shape: tuple[int, ...]) -> bool:
     """Whether it has values of its own at most cells of the grid."""
     is_spread = field.operand and sum(i.axis is not None for i in field.indices) < len(shape)
     return not is_spread and 2 * volume(field.box) > math.prod(shape)
-
-
-def interleaved(planes: Planes, last: int) -> list[dict[Indices, Field]]:
-    """The planes in groups that differ only in the channels that follow the grid's last axis."""
-    groups: dict[Indices, dict[Indices, Field]] = collections.defaultdict(dict)
-    for indices, field in planes.fields.items():
-        groups[indices[: planes.dimension(last)]][indices] = field
-    return list(groups.values())

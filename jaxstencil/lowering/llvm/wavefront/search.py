@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 from jaxstencil._base.sizes import ceil_div, round_up
@@ -102,7 +103,7 @@ def _tiles(geometry: Geometry) -> Iterator[tuple[int, ...]]:
         if axis in geometry.outer:
             return [1]
         if axis == geometry.stream:
-            return sorted({ceil_div(shape[axis], count) for count in (1, cores)})
+            return sorted({ceil_div(shape[axis], count) for count in (1, math.isqrt(cores), cores)})
         unit = geometry.lanes if axis == geometry.last else 1
         least = min(_FEWEST_VECTORS * unit if axis == geometry.last else _FEWEST_ROWS, shape[axis])
         counts = (k << n for k in (1, cores, 3 * cores) for n in range(shape[axis].bit_length()))

@@ -12,7 +12,7 @@ from jaxstencil._ir.pipeline import Field, Operand, Planes, Points, Reading
 from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.wavefront import prefetch, reductions, sparse, transfers
-from jaxstencil.lowering.llvm.wavefront.geometry import interleaved, is_most_of
+from jaxstencil.lowering.llvm.wavefront.geometry import is_most_of
 from jaxstencil.lowering.llvm.wavefront.schedule import Schedule
 from jaxstencil.lowering.llvm.wavefront.tile import Box, Cell, Tile, within
 from jaxstencil.lowering.llvm.wavefront.transfers import View
@@ -140,7 +140,7 @@ class Sweep:
     def _store(self, tick: Cell, planes: Planes, step: Int, array: Memory) -> None:
         """Write out what an array is at a step. A carried field is its home, some steps back."""
         tile = self.tile
-        for group in interleaved(planes, tile.layout.geometry.last):
+        for group in transfers.interleaved(planes, tile.layout.geometry.last):
             first = next(iter(group.values()))
             level = step - first.delay
             with self._turn(tick, first, level, tile.own(planes.box)) as where:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -129,6 +130,14 @@ def store(
                 (cell + k).store_scalar((row + x).load_scalar())
 
         _cover(start, stop, lanes, vector if len(rows) <= _MOST_SHUFFLED else None, scalar)
+
+
+def interleaved(planes: Planes, last: int) -> list[dict[Indices, Field]]:
+    """The planes in groups that differ only in the channels that follow the grid's last axis."""
+    groups: dict[Indices, dict[Indices, Field]] = collections.defaultdict(dict)
+    for indices, field in planes.fields.items():
+        groups[indices[: planes.dimension(last)]][indices] = field
+    return list(groups.values())
 
 
 def fill_ghosts(tile: Tile, home: Field, memory: Memory, where: Cell, region: Box) -> None:
