@@ -49,8 +49,11 @@ def counts(plan: Schedule) -> dict[str, float]:
     found |= {kind: tiles * count / depth for kind, count in moving.items()}
     # What is copied to a ring, or from one, is a line of that ring too.
     ring_lines += array_lines / depth * (layout.geometry.band is None)
+    # Between two uses of a ring's line, the slices of arrays that are in flight fill the cache too.
+    stream = layout.geometry.stream
+    in_flight = 0 if stream is None else 2 * array_lines * LINE / layout.tile[stream]
     for name, lines, footprint in (
-        ("ring", ring_lines, layout.scratch_bytes),
+        ("ring", ring_lines, layout.scratch_bytes + in_flight),
         ("array", array_lines / depth, plan.array_bytes / workers),
     ):
         for level, share in enumerate(_misses(footprint, workers), 1):
@@ -96,7 +99,7 @@ def _moving(plan: Schedule, depth: float) -> tuple[dict[str, float], float]:
     carried, fixed, read, written = layout.geometry.bytes_per_cell
     owned, average, widest = (_sizes(layout, share) for share in (0, 0.5, 1))
     # A store first reads its line, unless that has just been loaded.
-    in_place = sum(map(plan.is_in_place, plan.chains)) / max(1, len(plan.chains))
+    in_place = len(plan.overwriting) / max(1, len(plan.chains))
     stored = (carried + written * depth) * (2 - in_place) * math.prod(owned)
     loaded = (carried + fixed) * math.prod(widest) + read * depth * math.prod(average)
     readings = sum(len(reading.array.fields) for reading in pipeline.readings)

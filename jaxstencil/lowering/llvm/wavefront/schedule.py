@@ -43,6 +43,11 @@ class Schedule:
         return self.layout.can_overwrite(old, new.values())
 
     @property
+    def overwriting(self) -> list[int]:
+        """The numbers of the readings that are stored where the pass has just loaded from."""
+        return [k for k, x in enumerate(self.chains, len(self.tabled)) if self.is_in_place(x)]
+
+    @property
     def spared(self) -> list[list[int]]:
         """The chains that need one more array than their results."""
         passes = math.inf if self.length is None else ceil_div(self.length, self.layout.depth)

@@ -187,7 +187,7 @@ class Sweep:
         for k, reading in enumerate(geometry.pipeline.readings):
             planes = reading.array
             for indices, field in planes.fields.items():
-                if reading.is_whole:
+                if reading.is_whole and k not in self.plan.overwriting:
                     view = View(arrays.reading(k, level), planes.shape, indices, geometry.last)
                     add(view, field, level - field.delay, True, False)
         return found
