@@ -25,7 +25,8 @@ _TILE_BYTES = 8192
 # Where lanes are contiguous, each step of a tile is a row of its own in every array.
 _STEPS_ACROSS_ROWS = 4
 _LARGE_STATE = 20
-_DEAR_TO_START = ("cond", "dot_general", "scan", "while")
+# What XLA takes to start on an operation, by the first word of its name, where that is much.
+_TO_START = {"cond": 200, "dot": 200, "reduce": 25, "scan": 200, "while": 200}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ def is_faster_on_xla(recurrence: Recurrence, scalar: ScalarRecurrence, operation
     """
     lanes, state = math.prod(scalar.lanes), len(scalar.updates)
     steps = graph.steps_behind(recurrence.body)
-    calls = sum(200 if step.name in _DEAR_TO_START else 2 for step in steps)
+    calls = sum(_TO_START.get(step.name.partition("_")[0], 0.5) for step in steps)
     xla = 25 + calls + 0.05 * operations + (0.1 if lanes == 1 else 0.5) * state
     return state >= _LARGE_STATE and xla < 0.4 * (
         state / min(lanes, 4) + operations / min(lanes, 8)
