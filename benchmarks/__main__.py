@@ -36,7 +36,12 @@ HEADLINES = [
     ("stepping", "Jacobi, 4096², 50 steps", ["Devito", "plain JAX"], "Jacobi"),
     ("stepping", "Gray-Scott, 2048², wrap, 50 steps", ["Devito", "plain JAX"], "Gray-Scott"),
     ("stepping", "acoustic wave, order 8, 256³, 20 steps", ["Devito", "plain JAX"], "3-D wave"),
-    ("gradients", "2-D wave, 1500², 144 steps, edge", ["checkpointed scan"], "a wave's gradient"),
+    (
+        "gradients",
+        "2-D wave, 1500², 144 steps, constant",
+        ["checkpointed scan"],
+        "a wave's gradient",
+    ),
     ("gradients", "a seismic shot, order 8, 400x1200, 1,024 steps", ["Devito"], "seismic gradient"),
     ("stencils", "5-point, 4096x4096", ["numba"], "one sweep"),
     ("stencils", "3x3 median, 2048x2048", ["SciPy"], "median filter"),
@@ -76,7 +81,7 @@ def draw(records):
     axes = figure.subplots()
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1)
     axes.bar_label(bars, [f"{harness.rounded(ratio)}x" for ratio in ratios.values()], padding=3)
-    axes.set(xscale="log", xlabel="times as fast as the peer", xlim=(0.8, 2 * max(ratios.values())))
+    axes.set(xscale="log", xlabel="times as fast as the peer", xlim=(0.4, 2 * max(ratios.values())))
     axes.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
