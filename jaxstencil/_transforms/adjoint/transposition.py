@@ -71,8 +71,9 @@ def transpose(
     for operand in sorted({tap.operand for tap in tap_cotangents}):
         groups[_ranges(kernel, operands, operand)].append(operand)
 
-    weights = {tap: weighted(value)[0] for tap, value in tap_cotangents.items()}
-    unweighted = {tap: weighted(value)[1] for tap, value in tap_cotangents.items()}
+    weights, unweighted = {}, {}
+    for tap, value in tap_cotangents.items():
+        weights[tap], unweighted[tap] = weighted(value)
     evaluator = TermEvaluator(kernel.shape, arrays, unweighted)
     gathers = [
         _Gather(kernel, ranges, members, weights).traced(evaluator)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Collection
 
@@ -98,9 +99,11 @@ class Layout:
         widest = max(home.dtype.itemsize for home in geometry.pipeline.homes)
         return round_up((cells + geometry.lanes) * widest, LINE)
 
-    def offset(self, home: Field) -> int:
-        homes = self.geometry.pipeline.homes
-        return self._guard_bytes + sum(self.ring_bytes[x] for x in homes[: homes.index(home)])
+    @functools.cached_property
+    def offsets(self) -> dict[Field, int]:
+        """Where each ring starts."""
+        starts = itertools.accumulate(self.ring_bytes.values(), initial=self._guard_bytes)
+        return dict(zip(self.ring_bytes, starts))
 
     @property
     def scratch_bytes(self) -> int:

@@ -77,7 +77,7 @@ class Tile:
         slot = code.int(code.urem(number.value, code.int(kept).value)) * size
         if ahead := ((offset - field.delay * per_step) * levels - field.delay) % kept * size:
             slot += code.int(ahead).where(slot < kept * size - ahead, ahead - kept * size)
-        start = self.scratch + layout.offset(home) + slot
+        start = self.scratch + layout.offsets[home] + slot
         origin = {axis: layout.padding(axis, 0) - self.owned[axis][0] for axis in geometry.inner}
         if geometry.band is not None and home in geometry.single_rows:
             origin[geometry.band] = 0 - where[geometry.band]
