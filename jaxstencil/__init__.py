@@ -1,6 +1,6 @@
 """Fast, differentiable stencils, strided views, ring buffers, masked loops and recurrences."""
 
-from jaxstencil import extend, lowering, primitives, rolling, signal
+from jaxstencil import extend, lowering, ndimage, primitives, rolling, signal
 from jaxstencil._api.masks import cond, masked, masked_while, piecewise, switch, vmap
 from jaxstencil._api.programs import explain, fuse
 from jaxstencil._api.recurrences import scan_along_axis
@@ -36,6 +36,7 @@ __all__ = [
     "masked",
     "masked_while",
     "moving_window",
+    "ndimage",
     "piecewise",
     "primitives",
     "ring_extend",

@@ -15,8 +15,10 @@ from jaxstencil._api.arguments.checks import static_int
 from jaxstencil._api.arguments.convert import as_array, as_wide_array, is_ready, unfit_value
 from jaxstencil._api.recurrences import lanes, parts
 from jaxstencil._api.recurrences.scan import scan_along_axis
+from jaxstencil._api.stencils.stencil import stencil
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.scan_along_axis import scan_along_axis_p
+from jaxstencil.primitives.stencil import stencil_p
 
 __all__ = ["ema", "lfilter", "sosfilt"]
 
@@ -24,6 +26,8 @@ __all__ = ["ema", "lfilter", "sosfilt"]
 _MOST_SECTIONS = 128
 # Native code is unrolled over the delays too. Past this many it compiles slowly, and gains little.
 _MOST_NATIVE_DELAYS = 128
+# From this many delays on, a filter without feedback is quicker as a stencil.
+_LEAST_CONVOLVED = 32
 # Below this, float32 cannot hold the product with a sample that is as small as its epsilon.
 _LEAST_SAFE_GAIN = 1e-31
 _compiled = functools.partial(jax.jit, static_argnames=("axis", "backend"))
@@ -118,6 +122,9 @@ def _lfilter(b: Any, a: Any, x: Any, zi: Any, *, axis: int, backend: str) -> tup
     if not order:
         y = x * b[0].astype(x.dtype)
         return y, jnp.zeros_like(y, shape=_with(y.shape, axis, 0))
+    has_stencils = backend in ("auto", *registry.backends_of(stencil_p))
+    if len(a) == 1 and order >= _LEAST_CONVOLVED and has_stencils and x.size:
+        return _convolved(b.astype(x.dtype), x, state if zi is not None else None, axis, backend)
     if backend == "auto" and order > _MOST_NATIVE_DELAYS:
         backend = "xla"
     first, b, a = parts.split((b[0], *(each[1:] if len(each) > 1 else None for each in (b, a))))
@@ -132,6 +139,22 @@ def _lfilter(b: Any, a: Any, x: Any, zi: Any, *, axis: int, backend: str) -> tup
 
     state, y = _run(step, jnp.moveaxis(state, axis, -1), x, axis=axis, backend=backend, rank=1)
     return y, jnp.moveaxis(state, -1, axis)
+
+
+def _convolved(b: Any, x: Any, delays: Any, axis: int, backend: str) -> tuple[Any, Any]:
+    """With no feedback, no output waits for another."""
+    order, length = len(b) - 1, x.shape[axis]
+    options = {"boundary": "constant", "axes": axis, "backend": backend}
+    convolved = stencil(lambda x: (x[-order:1] * b[::-1]).sum(), **options)
+    if delays is None:
+        return convolved(x), None
+    part = functools.partial(jax.lax.slice_in_dim, axis=axis)
+    longer = lambda y, n: jnp.pad(y, _with(((0, 0),) * y.ndim, axis, (0, n - y.shape[axis])))
+    recent = part(x, max(0, length - order), length)
+    tail = part(convolved(longer(recent, recent.shape[axis] + order)), -order, None)
+    used = min(order, length)
+    y = convolved(x) + longer(part(delays, 0, used), length)
+    return y, tail + longer(part(delays, used, order), order)
 
 
 @_compiled
@@ -196,7 +219,7 @@ def _delays(
     return zi
 
 
-def _with(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+def _with(shape: tuple[Any, ...], axis: int, size: Any) -> tuple[Any, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 

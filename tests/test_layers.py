@@ -28,10 +28,10 @@ LAYERS = [
     "primitives",
     "_api _api.arguments",
     "_api.masks _api.recurrences _api.rings _api.stencils _api.views",
-    "_api.programs",
+    "_api.images _api.programs",
     "_api.stepping",
     "_api.conformance",
-    "extend rolling signal",
+    "extend ndimage rolling signal",
     "__init__",
     "__main__",
 ]

@@ -33,6 +33,10 @@ def off_mesh() -> contextlib.AbstractContextManager[Any]:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or mesh.manual_axes:
         return contextlib.nullcontext()
+    return without_mesh()
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 

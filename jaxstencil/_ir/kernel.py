@@ -22,6 +22,10 @@ import numpy as np
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Value
+from jaxstencil._ir.program import Place
+
+# The compiler numbers the cells of a window, so its time and memory grow with their count.
+MOST_WINDOW_CELLS = 1 << 22
 
 
 class Span(NamedTuple):
@@ -85,10 +89,31 @@ ZERO_FILL = ("zero", "zero")
 
 @dataclasses.dataclass(frozen=True)
 class Point:
-    """An input of a scalar program: a read of one cell, and a flat index into its trailing axes."""
+    """An input of a scalar program: a read of one cell, and a flat index into its trailing axes.
+
+    One that changes from trip to trip of a fold has `moving` places, and spans that cover them.
+    """
 
     read: Read
     element: int = 0
+    moving: tuple[Place, ...] = ()
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        """The offset along each span, and then the element."""
+        return self.moving or (*(Place(s.start) for s in self.read.spans), Place(self.element))
+
+    @property
+    def counters(self) -> frozenset[object]:
+        return frozenset().union(*(place.counters for place in self.moving))
+
+
+def check_window_size(cells: int) -> None:
+    if cells > MOST_WINDOW_CELLS:
+        raise ValueError(
+            f"A window may have at most {MOST_WINDOW_CELLS} cells, and this one has {cells}. "
+            "Split it into a pass along each axis, or use an FFT."
+        )
 
 
 def box_shape(read: Read) -> tuple[int, ...]:

@@ -5,17 +5,21 @@ A node's `op` is the name of a JAX primitive, or one of:
 - "constant" and "input", the leaves;
 - "loop", whose arguments are the initial state, the test, and the next state. The last two are
   computed from its "carried" nodes, and "result" nodes take its final state. Each lane keeps its
-  state once its own test fails.
+  state once its own test fails;
+- "fold", a loop with a `Counter` in place of a test. Its arguments are the initial state and the
+  next, and then any nodes that each trip runs for their effects;
+- "write", whose effect is to store its argument as an element of a result.
 
 No rewrite here changes a floating-point result.
 """
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +35,31 @@ ACTIVE = "active"
 # Scalarizing makes nodes that turn out to be dead, so this is above any back end's own limit.
 MOST_NODES = 200_000
 _NO_LOOPS: frozenset[object] = frozenset()
+
+
+class Counter(NamedTuple):
+    """Counts the trips of a fold. Like folds have equal counters, and so can share their work."""
+
+    depth: int
+    trips: int
+
+
+class Place(NamedTuple):
+    """An integer that is the same in every lane: `first`, plus a multiple of each counter, plus
+    the entry of a table of offsets at `entry`."""
+
+    first: int
+    steps: tuple[tuple[Counter, int], ...] = ()
+    entry: Place | None = None
+
+    @property
+    def counters(self) -> frozenset[object]:
+        own = frozenset(counter for counter, _ in self.steps)
+        return own | self.entry.counters if self.entry else own
+
+    def at(self, counts: Mapping[Counter, Any], look_up: Callable[[Any], Any]) -> Any:
+        value: Any = look_up(self.entry.at(counts, look_up)) if self.entry else 0
+        return sum((counts[counter] * step for counter, step in self.steps), value) + self.first
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -68,6 +97,9 @@ class Program:
     def input(self, label: Any, dtype: Any) -> Node:
         return self._node("input", (), np.dtype(dtype), {"label": label}, label)
 
+    def write(self, value: Node, result: int, element: Place) -> Node:
+        return self.apply("write", value, result=result, label=element)
+
     def apply(self, op: str, *args: Node, dtype: Any = None, **params: Any) -> Node:
         """`dtype` defaults to bool for a comparison, and otherwise to that of the last argument."""
         if dtype is None:
@@ -94,15 +126,56 @@ class Program:
         node = self.apply("loop", *initial, test, *following, carried=carried, loop=loop)
         return [self.apply("result", node, dtype=x.dtype, index=i) for i, x in enumerate(initial)]
 
+    def fold(
+        self,
+        counter: Counter,
+        initial: Sequence[Node],
+        step: Callable[[Sequence[Node]], Sequence[Node]],
+    ) -> list[Node]:
+        """The final state, where `step(state)` gives the next."""
+        carried = tuple(Node("carried", (), x.dtype, {}, frozenset({counter})) for x in initial)
+        node = self.apply("fold", *initial, *step(carried), carried=carried, loop=counter)
+        return [self.apply("result", node, dtype=x.dtype, index=i) for i, x in enumerate(initial)]
+
+    def repeat(self, counter: Counter, effect: Node) -> Node:
+        return self.apply("fold", effect, carried=(), loop=counter)
+
+    def with_folds_joined(self, outputs: Sequence[Node]) -> list[Node]:
+        """Like folds become one, and so share their terms, unless one waits for another."""
+        levels: dict[Node, int] = {}
+        groups = collections.defaultdict(list)
+        for node in in_order(outputs):
+            levels[node] = max((levels[x] for x in node.args), default=0) + (node.op == "fold")
+            if node.op == "fold" and node.params["carried"]:
+                groups[levels[node], node.params["loop"], node.loops].append(node)
+        new: dict[Node, Node] = {}
+        firsts: dict[Node, int] = {}
+        for (_, counter, _), folds in sorted(groups.items(), key=lambda item: item[0][0]):
+            carried, initial, following = tuple[Node, ...](), list[Node](), list[Node]()
+            for fold in folds:
+                firsts[fold], count = len(carried), len(fold.params["carried"])
+                carried += fold.params["carried"]
+                args = self._rebuilt(fold.args, new, firsts)
+                initial += args[:count]
+                following += args[count:]
+            joined = self.apply("fold", *initial, *following, carried=carried, loop=counter)
+            new.update(dict.fromkeys(folds, joined))
+        return self._rebuilt(outputs, new, firsts) if groups else list(outputs)
+
     def substitute(self, outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
         """`outputs` with some nodes replaced, and simplified again."""
-        new = dict(replacements)
-        for node in in_order(outputs, stop=replacements):
-            args = tuple(new[arg] for arg in node.args)
+        return self._rebuilt(outputs, dict(replacements), {})
+
+    def _rebuilt(
+        self, outputs: Sequence[Node], new: dict[Node, Node], firsts: Mapping[Node, int]
+    ) -> list[Node]:
+        """`firsts` says where the state of a fold begins in that of its replacement."""
+        for node in in_order(outputs, stop=new):
+            args, params = tuple(new[arg] for arg in node.args), node.params
+            if node.op == "result" and node.args[0] in firsts:
+                params = {"index": firsts[node.args[0]] + params["index"]}
             changed = args != node.args
-            new[node] = (
-                self.apply(node.op, *args, dtype=node.dtype, **node.params) if changed else node
-            )
+            new[node] = self.apply(node.op, *args, dtype=node.dtype, **params) if changed else node
         return [new[node] for node in outputs]
 
     def _node(
@@ -113,7 +186,9 @@ class Program:
             if len(self._nodes) >= self._most:
                 raise Unsupported(f"it unrolls to more than {self._most} scalar operations")
             loops = _NO_LOOPS.union(*(arg.loops for arg in args if arg.loops))
-            if op == "loop":
+            if op in ("input", "write"):
+                loops |= getattr(params["label"], "counters", _NO_LOOPS)
+            if op in ("loop", "fold"):
                 loops -= {params["loop"]}
             node = self._nodes[key] = Node(op, args, dtype, params, loops)
         return node

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from jaxstencil._ir.kernel import ZERO_FILL, Kernel, Read, Reader, Span, Tap, bo
 
 # A box that grows by no more than this at each side costs less than taking windows apart would.
 _NEAR = 16
+# A window with more cells than this, and no gaps, is kept whole for the sake of its reductions.
+_MOST_TAKEN_APART = 256
 
 
 def with_near_taps(kernel: Kernel, operands: Sequence[Any]) -> Kernel:
@@ -38,6 +41,11 @@ def with_near_taps(kernel: Kernel, operands: Sequence[Any]) -> Kernel:
     def value(read: Reader, wanted: Read) -> Any:
         if not isinstance(wanted, Tap) or wanted not in far:
             return read(wanted)
+        if math.prod(box_shape(wanted)) > _MOST_TAKEN_APART and all(
+            abs(span.spacing) == 1 for span in wanted.spans
+        ):
+            moved = [_moved(s, kernel.shape[s.axis], *side) for s, *side in sides(wanted)]
+            return read(Tap(tuple(moved), wanted.operand))
         points = list(itertools.product(*near_spans(wanted)))
         numbers = {spans: number for number, spans in enumerate(dict.fromkeys(points))}
         values = [read(Tap(spans, wanted.operand)) for spans in numbers]
@@ -49,6 +57,12 @@ def with_near_taps(kernel: Kernel, operands: Sequence[Any]) -> Kernel:
         return kernel
     body = lambda read: kernel.evaluate({each: value(read, each) for each in kernel.reads})
     return dataclasses.replace(kernel, body=tuple(trace_body(operands, body)))
+
+
+def _moved(span: Span, cells: Any, size: Any, rules: tuple[str, str]) -> Span:
+    inner = min(max(0, span.reach[0]), span.reach[1])
+    shift = _nearest(span, inner, cells, size, rules).start - inner
+    return span._replace(start=span.start + shift)
 
 
 def _nearest(span: Span, offset: int, cells: Any, size: Any, rules: tuple[str, str]) -> Span:

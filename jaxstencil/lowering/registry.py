@@ -262,7 +262,7 @@ def notes_if_it_succeeds() -> Iterator[list[str]]:
 
 def note(schedule: object) -> None:
     """Tell `explain` how a rule has scheduled its work."""
-    if (notes := _notes.get()) is not None:
+    if (notes := _notes.get()) is not None and str(schedule) not in notes[-1:]:
         notes.append(str(schedule))
 
 

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from jaxstencil._base import meshes
+from jaxstencil._compiler.windows import derivatives
+from jaxstencil._ir.jaxprs import of_some
 from jaxstencil._ir.kernel import Kernel
 from jaxstencil._ir.kernel_view import KernelView, on_kernel
 from jaxstencil._ir.placement import Placed, Placement, backend_name, without_types
@@ -59,6 +61,9 @@ def _jvp(
     avals = [jax.typeof(primal) for primal in primals]
     perturbed = [i for i, tangent in enumerate(tangents) if is_nonzero(tangent)]
     result_tangents = [zero_tangent(result) for result in results]
+    if perturbed and (in_passes := _in_passes(kernel, avals, perturbed, backend)) is not None:
+        points, directions = ([each[i] for i in perturbed] for each in (primals, tangents))
+        return results, jax.jvp(of_some(in_passes, primals, perturbed), points, directions)[1]
     if perturbed:
         derived, used, covered = derive.tangent(kernel, avals, perturbed)
         arrays = [*primals, *(tangents[i] for i in perturbed)]
@@ -66,6 +71,17 @@ def _jvp(
         for index, tangent in zip(covered, computed):
             result_tangents[index] = tangent
     return results, result_tangents
+
+
+def _in_passes(
+    kernel: Kernel, avals: Sequence[Any], perturbed: list[int], backend: str | Placed
+) -> Any:
+    """Passes have domains of their own, which would not split between devices as the grid does."""
+    if isinstance(backend, Placed) or Placement.of_types(kernel, avals) is not None:
+        return None
+    return derivatives.differentiable(
+        kernel, perturbed, functools.partial(apply_kernel, backend=backend)
+    )
 
 
 @on_kernel

@@ -12,7 +12,6 @@ from scipy import ndimage
 
 from jaxstencil import stencil
 from jaxstencil.extend import Unsupported
-from jaxstencil.lowering.triton import reroll
 from jaxstencil.lowering.triton import stencil as triton_stencil
 from tests import no_gpu
 from tests.reference import noise
@@ -32,13 +31,12 @@ def test_operations(name):
     no_gpu.lowered_for_cuda(operations.as_stencil(name, "triton"), operations.OPERATIONS[name][1])
 
 
-@pytest.mark.parametrize("rolled", [False, True], ids=["unrolled", "every run in a loop"])
+@pytest.mark.parametrize("rolled", [False, True], ids=["unrolled", "every array in a loop"])
 @properties.examples(0.3)
 @hypothesis.given(problem=properties.problems())
 def test_random_kernels_and_their_gradients(problem, rolled, monkeypatch, x64):
     if rolled:
-        monkeypatch.setattr(triton_stencil, "_MOST_UNROLLED", 0)
-        monkeypatch.setattr(reroll, "_FEWEST_TRIPS", 2)
+        monkeypatch.setattr(triton_stencil, "_MOST_UNROLLED", 1)
     properties.check_values_and_gradients(problem, "triton_interpreter")
 
 

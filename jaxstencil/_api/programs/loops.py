@@ -13,12 +13,12 @@ from jax.extend import core
 
 from jaxstencil._api.programs.barriers import barrier, is_small, within
 from jaxstencil._base import compat
-from jaxstencil._compiler.lift.constants import Constants, is_table
 from jaxstencil._compiler.lift.indexed import UPDATES
 from jaxstencil._compiler.lift.lifter import MOST_CHANNELS
 from jaxstencil._compiler.pipeline.costs import only_moves
 from jaxstencil._compiler.pipeline.prospects import Prospects
 from jaxstencil._ir import graph, jaxprs
+from jaxstencil._ir.constants import Constants, is_table
 from jaxstencil._ir.graph import Value, as_graph
 from jaxstencil._ir.jaxprs import Jaxpr
 from jaxstencil._ir.loop import Loop

@@ -17,13 +17,14 @@ import numpy as np
 from jaxstencil._api.arguments.static import traced_on_leaves, unwrap_static, wrap_static
 from jaxstencil._api.programs import loops
 from jaxstencil._api.programs.barriers import barrier, within
+from jaxstencil._api.programs.pooling import with_pools_as_stencils
 from jaxstencil._api.views.program import Program
 from jaxstencil._base import compat
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._compiler.lift.constants import LARGEST_TABLE, Constants
 from jaxstencil._compiler.pipeline.costs import only_moves
 from jaxstencil._compiler.pipeline.prospects import Prospects
 from jaxstencil._ir import graph, jaxprs, movement
+from jaxstencil._ir.constants import LARGEST_TABLE, Constants
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.jaxprs import Jaxpr
 from jaxstencil.lowering import registry
@@ -40,7 +41,7 @@ Tables = Mapping[Any, np.ndarray]
 
 
 def function(jaxpr: Jaxpr, backend: str) -> Jaxpr:
-    new = _rewritten(jaxpr, backend, {})
+    new = _rewritten(_with_pools(jaxpr, backend), backend, {})
     _check_something_is_compiled(new, jaxpr, backend)
     return new
 
@@ -49,12 +50,21 @@ def step(jaxpr: Jaxpr, backend: str) -> Jaxpr:
     """A loop compiles its step as a whole, unless that has effects. What is nested is rewritten."""
     if jaxpr.effects:
         return function(jaxpr, backend)
+    jaxpr = _with_pools(jaxpr, backend)
     is_nested = lambda eqn: eqn.primitive.name in ("cond", "scan", "while")
     if any(graph.contains(eqn, is_nested) for eqn in jaxpr.jaxpr.eqns):
         jaxpr = _rewritten(jaxpr, backend, {}, wraps=False)
     if backend not in ("auto", "xla") and not _prospects(jaxpr).is_anything:
         _check_something_is_compiled(jaxpr, jaxpr, backend)
     return jaxpr
+
+
+def _with_pools(jaxpr: Jaxpr, backend: str) -> Jaxpr:
+    return jaxpr if _is_left_to_xla(backend) else with_pools_as_stencils(jaxpr, backend)
+
+
+def _is_left_to_xla(backend: str) -> bool:
+    return (registry.first_choice() if backend == "auto" else backend) == "xla"
 
 
 def _prospects(jaxpr: Jaxpr) -> Prospects:
@@ -76,7 +86,7 @@ def _check_something_is_compiled(new: Jaxpr, old: Jaxpr, backend: str) -> None:
 
 def _rewritten(jaxpr: Jaxpr, backend: str, tables: Tables, *, wraps: bool = True) -> Jaxpr:
     """The same jaxpr if there is nothing to do, so that XLA gets just what it would have got."""
-    if (registry.first_choice() if backend == "auto" else backend) == "xla":
+    if _is_left_to_xla(backend):
         return jaxpr
     rewriter = _Rewriter(jaxpr, backend, tables, wraps)
     new = compat.make_jaxpr(rewriter.run, *jaxpr.in_avals)

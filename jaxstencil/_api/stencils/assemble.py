@@ -19,8 +19,8 @@ from jaxstencil._api.stencils import boundary as boundaries
 from jaxstencil._api.stencils.boundary import Dirichlet, Neumann
 from jaxstencil._api.stencils.capture import Captured
 from jaxstencil._api.stencils.geometry import Geometry, Rim
-from jaxstencil._api.stencils.hoist import PositionRead, WindowRead
 from jaxstencil._api.stencils.options import DefaultZero, Options
+from jaxstencil._api.stencils.reads import PositionRead, WindowRead
 from jaxstencil._base import compat
 from jaxstencil._ir import graph
 from jaxstencil._ir.extension import source_index
@@ -42,7 +42,7 @@ from jaxstencil._ir.kernel import (
 from jaxstencil._transforms.nearer import with_near_taps
 
 # Constants up to this size become part of the kernel, where code generators can fold them.
-_LARGEST_EMBEDDED = 4096
+_LARGEST_EMBEDDED = 1 << 20
 _CONVERT = "Convert the array first, with `astype`"
 
 

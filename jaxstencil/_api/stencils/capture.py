@@ -17,8 +17,9 @@ import numpy as np
 from jaxstencil._api.arguments.arrays import holds_keys
 from jaxstencil._api.stencils import counting
 from jaxstencil._api.stencils.fields import Field
-from jaxstencil._api.stencils.hoist import Halo, WindowRead, hoist_reads
+from jaxstencil._api.stencils.hoist import Halo, hoist_reads
 from jaxstencil._api.stencils.options import Options
+from jaxstencil._api.stencils.reads import WindowRead
 from jaxstencil._api.stencils.window import Window
 from jaxstencil._ir import graph
 

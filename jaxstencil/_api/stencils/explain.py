@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxstencil._api.stencils.capture import Captured
-from jaxstencil._api.stencils.hoist import WindowRead
+from jaxstencil._api.stencils.reads import WindowRead
 from jaxstencil._ir import graph
 from jaxstencil._ir.kernel import Kernel
 from jaxstencil._ir.kernel_view import KernelView

@@ -14,30 +14,20 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxstencil._api.stencils import accumulation
 from jaxstencil._api.stencils import window as windows
+from jaxstencil._api.stencils.reads import MOST_READ_SINGLY, PositionRead, WindowRead, from_one_box
+from jaxstencil._api.stencils.repeats import ASSOCIATIVE, rolled_up
 from jaxstencil._api.stencils.window import Window, position_p, tap_p
 from jaxstencil._base import compat
 from jaxstencil._ir import graph
+from jaxstencil._ir.kernel import check_window_size
 
 Halo = tuple[tuple[int, int], ...]
 
-
-@dataclasses.dataclass(frozen=True)
-class WindowRead:
-    """An int or a range of offsets for each stencil axis."""
-
-    window: Window
-    offsets: tuple[int | range, ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(len(entry) for entry in self.offsets if isinstance(entry, range))
-
-
-@dataclasses.dataclass(frozen=True)
-class PositionRead:
-    window: Window
-    axis: int
+# Each of these is traced on its own: a trip of a loop that is unrolled, and an index into a window.
+_MOST_UNROLLED = 16384
+_MOST_READS = 65536
 
 
 def hoist_reads(
@@ -47,7 +37,7 @@ def hoist_reads(
     folds = any(graph.contains(eqn, _has_computed_offset) for eqn in jaxpr.jaxpr.eqns)
     reads: dict[WindowRead, None] = {}
     body = graph.trace(lambda request: _Hoister(request, neighborhood, folds, reads).run(jaxpr, []))
-    return body, list(reads)
+    return rolled_up(body), list(reads)
 
 
 def _has_computed_offset(eqn: core.JaxprEqn) -> bool:
@@ -68,8 +58,8 @@ class _Hoister:
     neighborhood: Halo | None
     folds_constants: bool
     reads: dict[WindowRead, None]
-    cells: int = 0
     unrolled: int = 0
+    copies: int = 1
 
     def run(self, jaxpr: core.ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
         env = dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts))
@@ -135,8 +125,14 @@ class _Hoister:
         if length == 0:
             avals: list[Any] = [var.aval for var in eqn.outvars[carry_count:]]
             return carry + [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+        is_long = accumulation.trips(eqn) * self.copies > MOST_READ_SINGLY
+        if is_long and graph.contains(eqn, _has_computed_offset):
+            roles = accumulation.roles_of(eqn)
+            counters = [x for x, role in zip(carry, roles or []) if isinstance(role, int)]
+            if roles is not None and all(map(_is_known, counters)):
+                return self._all_trips_at_once(eqn, roles, consts, carry, xs)
         # Unrolling turns a loop counter into constant offsets.
-        fits = self.unrolled + length <= windows.MOST_WINDOW_CELLS
+        fits = self.unrolled + length <= _MOST_UNROLLED
         if not (fits and graph.contains(eqn, _has_computed_offset)):
             carry, ys = lax.scan(step, carry, xs, length, reverse=reverse)
             return carry + ys
@@ -146,11 +142,51 @@ class _Hoister:
             carry, ys[i] = step(carry, [np.asarray(x)[i] if _is_known(x) else x[i] for x in xs])
         return carry + [jnp.stack(column) for column in zip(*ys)]
 
+    def _all_trips_at_once(
+        self, eqn: core.JaxprEqn, roles: accumulation.Roles, *arguments: list[Any]
+    ) -> list[Any]:
+        (consts, carry, xs), length, body = arguments, eqn.params["length"], eqn.params["jaxpr"]
+        check_window_size(length * self.copies)
+        trips = np.arange(length)[:: -1 if eqn.params["reverse"] else 1]
+        starts = [
+            accumulation.identity(role, aval)
+            if isinstance(role, str)
+            else np.add.outer(trips * role, np.asarray(x)).astype(aval.dtype)
+            for x, role, aval in zip(carry, roles, body.in_avals[len(consts) :])
+        ]
+        axes = [None] * len(consts) + [None if isinstance(x, str) else 0 for x in roles]
+        mapped = jax.vmap(core.jaxpr_as_fun(body), (*axes, *[0] * len(xs)), axis_size=length)
+        given = [*consts, *starts, *xs]
+        self.copies *= length
+        results = self.run(
+            compat.make_jaxpr(lambda *xs: mapped(*xs), *map(jax.typeof, given)), given
+        )
+        self.copies //= length
+        for k, (x, role) in enumerate(zip(carry, roles)):
+            if isinstance(role, str):
+                combine, reduce = ASSOCIATIVE[role]
+                results[k] = combine(x, reduce(results[k], (0,)))
+            else:
+                results[k] = np.asarray(np.asarray(x) + role * length, results[k].dtype)
+        return results
+
     def _tap(self, indices: list[Any], *, window: Window, pattern: tuple[Any, ...]) -> Any:
         if not all(map(_is_known, indices)):
             return self._data_dependent_tap(indices, window, pattern)
         known = [np.asarray(index) for index in indices]
         shape = known[0].shape if known else ()
+        if math.prod(shape) > MOST_READ_SINGLY:
+            ranges = [entry for entry in pattern if isinstance(entry, range)]
+            arrays = iter(x.reshape(shape + (1,) * len(ranges)) for x in known)
+            grids = iter(np.ix_(*ranges))
+            every = [
+                next(arrays) if x is None else next(grids) if isinstance(x, range) else np.array(x)
+                for x in pattern
+            ]
+            windows.check_offset(max(max(int(x.max()), -int(x.min())) for x in every))
+            read = lambda box: self._read(window, box.offsets)
+            if (cells := from_one_box(window, every, read)) is not None:
+                return cells
         values = []
         for element in np.ndindex(shape):
             offsets = (int(index[element]) for index in known)
@@ -187,7 +223,11 @@ class _Hoister:
         read = WindowRead(window, offsets)
         if read not in self.reads:
             self.reads[read] = None
-            self.cells += math.prod(read.shape)
-            windows.check_window_size(self.cells)
+            check_window_size(math.prod(read.shape))
+            if len(self.reads) > _MOST_READS:
+                raise ValueError(
+                    f"A kernel may index its windows at most {_MOST_READS} times. Take a slice, "
+                    "such as `a[-9:10, -9:10]`, and work on that."
+                )
             windows.check_offset(max((abs(x) for x in offsets if isinstance(x, int)), default=0))
         return self.request(read, jax.ShapeDtypeStruct(read.shape, window.dtype))

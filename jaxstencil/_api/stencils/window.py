@@ -18,8 +18,8 @@ from jax.extend import core
 from jax.interpreters import batching
 
 from jaxstencil._api.stencils import counting
+from jaxstencil._ir.kernel import check_window_size
 
-MOST_WINDOW_CELLS = 16384
 FURTHEST_OFFSET = 1 << 24
 
 # `pattern` has an entry per stencil axis: an int, a range, or None to take the next operand. The
@@ -166,14 +166,6 @@ class Window:
 
 
 _ARRAY_METHODS = "all any astype at dot flatten max mean min prod ravel reshape std sum T var"
-
-
-def check_window_size(cells: int) -> None:
-    if cells > MOST_WINDOW_CELLS:
-        raise ValueError(
-            f"A kernel may read at most {MOST_WINDOW_CELLS} cells of its windows, and this one "
-            f"reads {cells} or more. Split it into a pass along each axis, or use an FFT."
-        )
 
 
 def check_offset(distance: int) -> None:

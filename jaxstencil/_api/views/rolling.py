@@ -30,15 +30,32 @@ def roll(
 ) -> jax.Array:
     """`statistic` is made from the least number of values that a window must hold."""
     x = as_array(x, "x")
+    axis, before, after, least = checked_window(x, window, axis, min_count, center)
+    # No window reaches further than from one end of the data to the other.
+    furthest = max(x.shape[axis] - 1, 0)
+    before, after = min(before, furthest), min(after, furthest)
+    return _roll(x, statistic(min(least, furthest + 2)), axis, before, after, backend)
+
+
+def checked_window(
+    x: Any, window: Any, axis: Any, min_count: Any, center: Any
+) -> tuple[int, int, int, int]:
+    """The axis, how far a window reaches before its element and after it, and the least count."""
     window, axis = static_int(window, "window", 1), arguments.checked_axis(axis, x.ndim)
     least = window if min_count is None else static_int(min_count, "min_count", 1)
     if least > window:
         raise ValueError(f"min_count must be at most the window, {window}; got {least}.")
     after = (window - 1) // 2 if static_bool(center, "center") else 0
-    # No window reaches further than from one end of the data to the other.
-    furthest = max(x.shape[axis] - 1, 0)
-    before, after = min(window - 1 - after, furthest), min(after, furthest)
-    return _roll(x, statistic(min(least, furthest + 2)), axis, before, after, backend)
+    return axis, window - 1 - after, after, least
+
+
+def checked_quantile(q: Any) -> Any:
+    array = as_array(q, "q")
+    if array.ndim or jnp.iscomplexobj(array):
+        raise TypeError(f"q must be one real number, got {q!r}. For several, use jax.vmap.")
+    if not isinstance(array, jax.core.Tracer) and not 0 <= float(array) <= 1:
+        raise ValueError(f"q must be from 0 to 1, got {q}.")
+    return array
 
 
 def checked_ddof(ddof: Any) -> float:

@@ -1,15 +1,13 @@
 """Maps a function over windows, with memory in proportion to the input, derivatives included.
 
-Sums and extremes of whole windows are rolled. What remains is a stencil, unless that would take too
-long to compile, or its adjoint would store a field for each element of the window. Then the windows
-are built a tile at a time.
+It is a stencil, unless that would take too long to compile, or its adjoint would store a field for
+each element of the window. Then the windows are built a tile at a time.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,20 +16,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxstencil._api.views import running, tiles
+from jaxstencil._api.views import tiles
 from jaxstencil._api.views.derivatives import Run, differentiated_as
 from jaxstencil._api.views.tiles import CellFunction, Windows
 from jaxstencil._base import compat, meshes
+from jaxstencil._compiler.windows.recognise import Recogniser
 from jaxstencil._ir import graph, movement
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.jaxprs import of_some
-from jaxstencil._ir.kernel import ZERO_FILL, Reader, Tap, make_kernel, trace_body
+from jaxstencil._ir.kernel import (
+    MOST_WINDOW_CELLS,
+    ZERO_FILL,
+    Kernel,
+    Reader,
+    Tap,
+    make_kernel,
+    trace_body,
+)
 from jaxstencil.primitives.stencil import apply_kernel, stencil_p
 
-# A stencil unrolls its window. Above the first width, only a simple body and much work repay that.
+# A stencil unrolls what it has neither an algorithm nor a loop for, and its adjoint may too.
 _ALWAYS_UNROLLED = 256
 _MOST_UNROLLED = 4096
-_WORK_THAT_REPAYS = 1 << 27
 _SIMPLE = movement.ELEMENTWISE | set(
     """argmax argmin custom_jvp_call dot_general iota pvary reduce_and reduce_max
     reduce_min reduce_or reduce_prod reduce_sum""".split()
@@ -50,7 +56,6 @@ def map_windows(fun: CellFunction, shape: Sequence[int], sources: Sequence[Windo
         width = max(1, *sizes, *(aval.size for aval in avals))
         return tiles.by_tiles(core.jaxpr_as_fun(jaxpr), shape, sources, width)
     body, arrays = _as_graph(jaxpr, sources)
-    body, arrays = running.rolled(body, shape, arrays, running.SUMS)
     used = sorted({value.label.operand for value in graph.inputs_of(body)})
     body = graph.relabel(body, lambda tap: Tap(tap.spans, used.index(tap.operand)))
     mapped = _Map(tuple(shape), body)
@@ -81,32 +86,34 @@ class _Map:
     body: Sequence[Value]
 
     def values(self, arrays: Sequence[Any]) -> list[Any]:
-        # Rolling is kept from derivatives here, since JAX shares those between equal extremes.
-        body, arrays = running.rolled(self.body, self.shape, arrays, running.EXTREMES)
-        rest = _Map(self.shape, body)
-        return rest.as_stencil(arrays) if rest.suits_stencil() else rest.by_tiles(arrays)
+        is_stencil = self.suits_stencil(arrays, MOST_WINDOW_CELLS)
+        return self.as_stencil(arrays) if is_stencil else self.by_tiles(arrays)
 
     def differentiable(self, arrays: Sequence[Any], moving: Sequence[int]) -> Run:
         fun, points = of_some(self.as_stencil, arrays, moving), [arrays[i] for i in moving]
-        is_lean = self.suits_stencil() and not self._adjoint_stores_much(fun, points)
-        return self.as_stencil if is_lean else self.by_tiles
+        if not self.suits_stencil(arrays, _MOST_UNROLLED) or self._adjoint_stores_much(fun, points):
+            return self.by_tiles
+        return self.as_stencil
 
     @functools.cached_property
     def width(self) -> int:
         return max([1, *(value.aval.size for value in graph.ancestors(self.body))])
 
-    def suits_stencil(self) -> bool:
-        values = graph.ancestors(self.body)
-        if not all(map(_fits_kernel, values)):
+    def suits_stencil(self, arrays: Sequence[Any], most_looped: int) -> bool:
+        if self.width > MOST_WINDOW_CELLS or not all(map(_fits_kernel, graph.ancestors(self.body))):
             return False
         if self.width <= _ALWAYS_UNROLLED:
             return True
-        names = {value.step.name for value in values if value.step}
-        is_simple = all(name in _SIMPLE or movement.is_move(name) for name in names)
-        repays = self.width * math.prod(self.shape) >= _WORK_THAT_REPAYS
-        return is_simple and repays and self.width <= _MOST_UNROLLED
+        left = Recogniser(self._kernel(arrays)[0]).left()
+        large = [x.step for x in left if x.step and x.step.largest_size > _ALWAYS_UNROLLED]
+        is_simple = all(x.name in _SIMPLE or movement.is_move(x.name) for x in large)
+        return is_simple and all(step.largest_size <= most_looped for step in large)
 
     def as_stencil(self, arrays: Sequence[Any]) -> list[Any]:
+        kernel, used = self._kernel(arrays)
+        return apply_kernel(kernel, [arrays[i] for i in used], backend="auto")
+
+    def _kernel(self, arrays: Sequence[Any]) -> tuple[Kernel, list[int]]:
         def apply(step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
             return arguments if step.name == "pvary" else graph.bind_step(step, arguments)
 
@@ -116,8 +123,7 @@ class _Map:
         ranks = {tap.operand: len(tap.spans) for tap in self._taps()}
         extensions = [(ZERO_FILL,) * ranks.get(i, 0) for i in range(len(arrays))]
         with compat.ignoring_varying_axes():
-            kernel, used = make_kernel(self.shape, extensions, trace_body(arrays, body))
-        return apply_kernel(kernel, [arrays[i] for i in used], backend="auto")
+            return make_kernel(self.shape, extensions, trace_body(arrays, body))
 
     def by_tiles(self, arrays: Sequence[Any]) -> list[Any]:
         taps = self._taps()

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxstencil._base import compat
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._compiler.lift.constants import Constants, is_foldable
 from jaxstencil._compiler.scalar.scalarize import Scalarizer
 from jaxstencil._ir import movement, tables
+from jaxstencil._ir.constants import Constants, is_foldable
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.index import Index, Indices
 from jaxstencil._ir.pipeline import Below, Coordinate

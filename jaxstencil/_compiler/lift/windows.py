@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,8 @@ from jaxstencil._compiler.lift.lifter import (
 )
 from jaxstencil._compiler.lift.moves import padded
 from jaxstencil._compiler.scalar.array_ops import combine
-from jaxstencil._compiler.scalar.stencil import points_of, scalar_results
+from jaxstencil._compiler.scalar.stencil import points_of, unrolled
+from jaxstencil._compiler.windows.recognise import Recogniser
 from jaxstencil._ir import graph
 from jaxstencil._ir.extension import mapped
 from jaxstencil._ir.graph import Step, Value
@@ -30,8 +32,11 @@ from jaxstencil._ir.kernel_view import kernel_of
 from jaxstencil._ir.program import Node, in_order
 
 _MOST_TAPS = 256
+# A reduction of more values than this gains more from its own algorithm than from being fused.
+MOST_REDUCED = 49
 # Between more features than this, XLA's convolution is a product of matrices, and is faster.
 _MOST_FEATURE_PAIRS = 16
+_LARGEST_REDUCTIONS: weakref.WeakKeyDictionary[Kernel, int] = weakref.WeakKeyDictionary()
 
 
 def taps(step: Step) -> int:
@@ -98,7 +103,16 @@ def _stencil_limit(step: Step, **_: Any) -> str | None:
     is_loop = lambda eqn: eqn.primitive.name in ("while", "masked_while")
     if any(v.step and graph.contains(v.step.eqn, is_loop) for v in graph.ancestors(kernel.body)):
         return "the stencil has a loop of its own, so memory is not what limits it"
+    if taps(step) > MOST_REDUCED and (count := _largest_reduction(kernel)) > MOST_REDUCED:
+        return f"its reduction of {count} values has an algorithm of its own"
     return _too_wide(step)
+
+
+def _largest_reduction(kernel: Kernel) -> int:
+    if kernel not in _LARGEST_REDUCTIONS:
+        found = Recogniser(kernel).found.values()
+        _LARGEST_REDUCTIONS[kernel] = max((node.footprint.count for node in found), default=0)
+    return _LARGEST_REDUCTIONS[kernel]
 
 
 @register("stencil", _stencil_limit)
@@ -106,7 +120,7 @@ def _stencil(s: Lifter, value: Value, at: Indices, *xs: Value, **_: Any) -> Node
     kernel = kernel_of(value.step)
     assert kernel is not None
     if kernel not in s.templates:
-        s.templates[kernel] = scalar_results(s.scalarizer, kernel, s.program.input)
+        s.templates[kernel] = unrolled(s.scalarizer, kernel)
     if len(kernel.kept[value.index]) < len(kernel.shape):
         raise Unsupported("the stencil sums over its cells")
     rank, results = len(kernel.shape), s.templates[kernel][value.index]

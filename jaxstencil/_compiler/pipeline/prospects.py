@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxstencil._compiler.lift.arithmetic import REDUCTIONS, products
-from jaxstencil._compiler.lift.constants import Constants
 from jaxstencil._compiler.lift.indexed import UPDATES
 from jaxstencil._compiler.lift.lifter import obstacle
 from jaxstencil._compiler.pipeline import points
 from jaxstencil._compiler.pipeline.costs import JOINS, only_moves
 from jaxstencil._ir import movement
+from jaxstencil._ir.constants import Constants
 from jaxstencil._ir.graph import Step, Value
 
 _WINDOWS = movement.names(

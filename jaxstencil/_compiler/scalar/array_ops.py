@@ -56,24 +56,23 @@ def _accumulate(op: str, s: Scalarizer, step: Step, x: Nodes, *, axis: int, reve
     return from_lines(totals, shape, axis, x.shape[axis])
 
 
+def winner(p: Program, beats: str, a: tuple[Node, ...], b: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Of two values, each with its position, the first extreme or the first NaN."""
+    wins = p.apply(beats, b[0], a[0])
+    if a[0].dtype.kind == "f":
+        is_first_nan = p.apply("and", p.apply("ne", b[0], b[0]), p.apply("eq", a[0], a[0]))
+        wins = p.apply("or", wins, is_first_nan)
+    return tuple(p.select(wins, y, x) for x, y in zip(a, b))
+
+
 def _arg_extreme(
     beats: str, s: Scalarizer, step: Step, x: Nodes, *, axes: Any, index_dtype: Any
 ) -> Nodes:
-    """The first extreme, or the first NaN."""
-    p = s.program
-
     def position(row: Sequence[Node]) -> Node:
-        best, where = row[0], p.constant(0, index_dtype)
-        for i, node in enumerate(row[1:], 1):
-            wins = p.apply(beats, node, best)
-            if node.dtype.kind == "f":
-                is_first_nan = p.apply("and", p.apply("ne", node, node), p.apply("eq", best, best))
-                wins = p.apply("or", wins, is_first_nan)
-            best, where = (
-                p.select(wins, node, best),
-                p.select(wins, p.constant(i, index_dtype), where),
-            )
-        return where
+        pairs: list[Any] = [
+            (node, s.program.constant(i, index_dtype)) for i, node in enumerate(row)
+        ]
+        return functools.reduce(functools.partial(winner, s.program, beats), pairs)[1]
 
     rows, shape = lines(x, axes)
     return from_list(map(position, rows), shape)
@@ -225,10 +224,13 @@ def _cast(op: str, s: Scalarizer, step: Step, x: Nodes, **_: Any) -> Nodes:
 
 
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+REDUCTIONS = {
+    **{f"reduce_{name}": op for name, op in _COMBINERS.items()},
+    **{f"reduce_{op}": op for op in ("and", "or", "xor")},
+}
 
 _RULES: dict[str, Callable[..., Any]] = {
-    **{f"reduce_{name}": functools.partial(_reduce, op) for name, op in _COMBINERS.items()},
-    **{f"reduce_{op}": functools.partial(_reduce, op) for op in ("and", "or", "xor")},
+    **{name: functools.partial(_reduce, op) for name, op in REDUCTIONS.items()},
     **{f"cum{name}": functools.partial(_accumulate, op) for name, op in _COMBINERS.items()},
     **{op: functools.partial(_cast, op) for op in ("convert_element_type", "bitcast_convert_type")},
     "add_any": lambda s, step, x, y: elementwise(functools.partial(s.program.apply, "add"), x, y),

@@ -94,14 +94,14 @@ class ComplexScalarizer(Scalarizer):
         program = ComplexProgram(most_nodes)
         return cls(program, backend, program.input(ACTIVE, BOOL))
 
-    def _step(self, step: Step, arrays: Sequence[Nodes]) -> Sequence[Nodes]:
+    def step(self, step: Step, arrays: Sequence[Nodes]) -> Sequence[Nodes]:
         name, results = step.name, step.avals
         if any(map(is_complex, [*results, *(x.aval for x in step.inputs)])):
             if name in _FORMULAS:
                 return [elementwise(functools.partial(self._formula, name, results), *arrays)]
             if name in tables.DECOMPOSITIONS and name not in _PRODUCTS:
                 raise Unsupported(f"it has no code for `{name}` of complex numbers")
-        return super()._step(step, arrays)
+        return super().step(step, arrays)
 
     def _formula(self, name: str, results: Sequence[Any], *nodes: Node) -> Node:
         inputs = parts(nodes)

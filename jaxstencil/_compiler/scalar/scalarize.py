@@ -23,7 +23,7 @@ from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.program import ACTIVE, BOOL, MOST_NODES, Node, Program
 
 _LARGEST_ARRAY = 16384
-_INLINED = ("custom_jvp_call", "custom_vjp_call")
+INLINED = ("custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +44,14 @@ class Scalarizer:
         nodes = [self.program.constant(x, aval.dtype) for x in np.asarray(value).flat]
         return from_list(nodes, aval.shape)
 
-    def graph(self, outputs: Sequence[Value], leaf: Callable[[Value], Nodes]) -> list[Nodes]:
-        return graph.evaluate(
-            outputs, leaf, constant=lambda v: self.constants(v.constant, v.aval), apply=self._step
-        )
+    def graph(
+        self,
+        outputs: Sequence[Value],
+        leaf: Callable[[Value], Nodes],
+        known: dict[Value, Any] | None = None,
+    ) -> list[Nodes]:
+        constant = lambda value: self.constants(value.constant, value.aval)
+        return graph.evaluate(outputs, leaf, known=known, constant=constant, apply=self.step)
 
     def jaxpr(self, jaxpr: core.ClosedJaxpr, arrays: Sequence[Nodes]) -> list[Nodes]:
         if jaxpr.effects:
@@ -63,7 +67,7 @@ class Scalarizer:
     def only_where(self, condition: Node) -> Scalarizer:
         return dataclasses.replace(self, active=self.program.apply("and", self.active, condition))
 
-    def _step(self, step: Step, arrays: Sequence[Nodes]) -> Sequence[Nodes]:
+    def step(self, step: Step, arrays: Sequence[Nodes]) -> Sequence[Nodes]:
         name, params = step.name, step.eqn.params
         for aval in step.avals:
             check_aval(aval, self.program.dtypes)
@@ -71,7 +75,7 @@ class Scalarizer:
             return arrays
         if name == "jaxstencil_guard":
             return arrays[1:]
-        if name in _INLINED:
+        if name in INLINED:
             return self.jaxpr(compat.closed(params["call_jaxpr"]), arrays)
         if movement.is_move(name):
             return movement.move(name, list(arrays), params)

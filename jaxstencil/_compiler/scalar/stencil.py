@@ -3,64 +3,79 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
+import jax.numpy as jnp
 
-from jaxstencil._compiler.scalar.arrays import Nodes, from_list
-from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
-from jaxstencil._ir.graph import Value
-from jaxstencil._ir.kernel import Kernel, Point, Span, Within, interior_of, with_spans
-from jaxstencil._ir.program import ACTIVE, BOOL, Node, labels
+from jaxstencil._base import compat
+from jaxstencil._compiler.scalar.loops import Looper
+from jaxstencil._compiler.scalar.scalarize import INLINED, Scalarizer
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.kernel import Kernel, Point, Within, interior_of
+from jaxstencil._ir.program import BOOL, MOST_NODES, Node, Program, labels
 
 
 @dataclasses.dataclass(frozen=True)
 class ScalarKernel:
-    """`results[i]` has a node for each trailing element of result `i`.
+    """`writes` store every element of every result.
 
-    `interior_results` are the same at cells within the `interior` ranges, where every tap is inside
-    its array and every `Within` is true.
+    `interior_writes` do the same at cells within the `interior` ranges, where every tap is inside
+    its array and every `Within` is true. Loops read the `shared` arrays, which are numbered after
+    the kernel's operands. The first is the table of their offsets.
     """
 
-    scalarizer: Scalarizer
-    results: list[list[Node]]
+    program: Program
+    writes: list[Node]
     interior: list[tuple[int, int]]
-    interior_results: list[list[Node]]
+    interior_writes: list[Node]
+    shared: list[Any]
 
 
-def scalar_results(
-    scalarizer: Scalarizer, kernel: Kernel, node_at: Callable[[Point, Any], Node]
-) -> list[list[Node]]:
-    """A node for each trailing element of each result. `node_at(point, dtype)` gives the inputs."""
-
-    def leaf(value: Value) -> Nodes:
-        check_aval(value.aval)
-        read, spans = value.label, value.label.spans
-        box = [len(span.offsets) for span in spans]
-        nodes = []
-        for index in np.ndindex(*box):
-            point = [Span(s.axis, s.offsets[k], stride=s.stride) for s, k in zip(spans, index)]
-            for element in range(value.aval.size // int(np.prod(box))):
-                nodes.append(node_at(Point(with_spans(read, point), element), value.aval.dtype))
-        return from_list(nodes, value.aval.shape)
-
-    return [list(array.flat) for array in scalarizer.graph(kernel.body, leaf)]
+def unrolled(scalarizer: Scalarizer, kernel: Kernel) -> list[list[Node]]:
+    """A node for each trailing element of each result."""
+    results: list[list[Node]] = [[] for _ in kernel.body]
+    for write in Looper(scalarizer, kernel, MOST_NODES, 1).writes():
+        results[write.params["result"]].append(write.args[0])
+    return results
 
 
-def scalarize_kernel(kernel: Kernel, operands: Sequence[Any], backend: str) -> ScalarKernel:
+def scalarize_kernel(
+    kernel: Kernel,
+    operands: Sequence[Any],
+    backend: str,
+    most_unrolled: int = MOST_NODES,
+    per_trip: int = 1,
+) -> ScalarKernel:
     scalarizer = Scalarizer.for_backend(backend)
-    program = scalarizer.program
-    results = scalar_results(scalarizer, kernel, program.input)
-    every = [node for result in results for node in result]
-    points = points_of(every)
+    program, kernel = scalarizer.program, dataclasses.replace(kernel, body=_opened(kernel.body))
+    looper = Looper(scalarizer, kernel, most_unrolled, per_trip)
+    writes = program.with_folds_joined(looper.writes())
+    shared = []
+    if looper.shared or looper.table.size:
+        values = graph.evaluate(list(looper.shared), lambda value: operands[value.label.operand])
+        shared = [jnp.asarray(x, value.aval.dtype) for x, value in zip(values, looper.shared)]
+        shared.insert(0, jnp.asarray(looper.table if looper.table.size else [0], "int32"))
+    points = points_of(writes)
     always = program.constant(True, BOOL)
     tests = {program.input(p, BOOL): always for p in points if isinstance(p.read, Within)}
-    inside = iter(program.substitute(every, tests))
-    interior_results = [[next(inside) for _ in result] for result in results]
-    interior = interior_of(kernel.shape, [point.read for point in points], operands)
-    return ScalarKernel(scalarizer, results, interior, interior_results)
+    interior = interior_of(kernel.shape, [point.read for point in points], [*operands, *shared])
+    return ScalarKernel(program, writes, interior, program.substitute(writes, tests), shared)
+
+
+def _opened(body: Sequence[Value]) -> tuple[Value, ...]:
+    """So that a loop can pull its terms through a call that has a derivative rule of its own."""
+
+    def copy(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
+        if step.name not in INLINED:
+            return graph.copy_step(step, inputs)
+        arguments, results = graph.as_graph(compat.closed(step.eqn.params["call_jaxpr"]))
+        given = dict(zip(arguments, inputs))
+        return graph.evaluate(results, given.get, constant=lambda value: value, apply=copy)
+
+    return tuple(graph.evaluate(body, lambda x: x, constant=lambda x: x, apply=copy))
 
 
 def points_of(nodes: Iterable[Node]) -> list[Point]:
-    return [label for label in labels(nodes) if label is not ACTIVE]
+    return [label for label in labels(nodes) if isinstance(label, Point)]

@@ -12,8 +12,16 @@ from llvmlite import ir
 
 from jaxstencil._compiler.scalar.scalarize import Scalarizer
 from jaxstencil._ir import movement, tables
-from jaxstencil._ir.program import ACTIVE, COMPARISONS, Node, count_operations, in_order, in_scope
-from jaxstencil.lowering.llvm.builder import Code, Variable, scalar_type
+from jaxstencil._ir.program import (
+    ACTIVE,
+    COMPARISONS,
+    Counter,
+    Node,
+    count_operations,
+    in_order,
+    in_scope,
+)
+from jaxstencil.lowering.llvm.builder import Code, Int, Variable, scalar_type
 
 # LLVM's time grows faster than the size of a basic block. This many take several seconds.
 _MOST_OPERATIONS = 24_000
@@ -80,14 +88,18 @@ def emit(
     active: Any = None,
     known: Mapping[Node, Callable[[], Any]] | None = None,
     consume: Callable[[int, Any], None] | None = None,
+    write: Callable[[Node, Any], None] | None = None,
+    counts: dict[Counter, Int] | None = None,
 ) -> list[Any]:
     """Vectors for `outputs`.
 
     `load(node)` gives an input, and `known[node]()` a node that was computed elsewhere. Both are
     called just before the first use. `active` masks the lanes that hold real work, by default all.
     `consume(i, vector)` is called as soon as output `i` is ready, so that it can free a register.
+    `write(node, vector)` does a "write". `counts` is kept filled with the trip of each open fold.
     """
-    emitter = _Emitter(code, lanes, [load], active, known or {}, outputs)
+    counts = {} if counts is None else counts
+    emitter = _Emitter(code, lanes, [load], active, known or {}, outputs, write, counts)
     values: _Values = {}
     for index, node in enumerate(outputs):
         emitter.run([node], values, frozenset())
@@ -121,6 +133,8 @@ class _Emitter:
     active: Any
     known: Mapping[Node, Callable[[], Any]]
     outputs: Sequence[Node]
+    write: Any = None
+    counts: dict[Counter, Int] = dataclasses.field(default_factory=dict)
 
     def run(self, outputs: Sequence[Node], values: _Values, loops: frozenset[object]) -> None:
         ops, count = tables.OPS["llvm"], len(self.loads)
@@ -133,6 +147,10 @@ class _Emitter:
                 values[node] = self._input(node)
             elif node.op == "loop":
                 values[node] = self._loop(node, values, loops)
+            elif node.op == "fold":
+                values[node] = self._fold(node, values, loops)
+            elif node.op == "write":
+                values[node] = [self.write(node, *values[node.args[0]])]
             elif node.op == "result":
                 values[node] = values[node.args[0]][node.params["index"]]
             else:
@@ -150,6 +168,17 @@ class _Emitter:
             return [load(node) for load in self.loads]
         active = self.code.constant(True, bool, self.lanes) if self.active is None else self.active
         return [active] * len(self.loads)
+
+    def _fold(self, node: Node, values: _Values, loops: frozenset[object]) -> list[Any]:
+        carried, counter, inner = node.params["carried"], node.params["loop"], dict(values)
+        state = [list(map(self.code.variable, values[x])) for x in node.args[: len(carried)]]
+        following = node.args[len(carried) :]
+        with self.code.loop(0, counter.trips) as self.counts[counter]:
+            inner.update(zip(carried, _read(state)))
+            self.run(following, inner, loops | {counter})
+            for (variable,), new in zip(state, following):
+                variable.set(*inner[new])
+        return _read(state) or [[]]
 
     def _loop(self, node: Node, values: _Values, loops: frozenset[object]) -> list[Any]:
         code = self.code

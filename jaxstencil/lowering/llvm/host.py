@@ -20,9 +20,9 @@ class Target:
     features: str
     vector_bits: int
 
-    def lanes(self, dtypes: Iterable[np.dtype]) -> int:
-        """As many as fill a register with the widest of these types, or with 32-bit values."""
-        return self.vector_bits // (8 * max([4, *(dtype.itemsize for dtype in dtypes)]))
+    def lanes(self, dtypes: Iterable[np.dtype], least_bytes: int = 4) -> int:
+        """As many as fill a register with the widest of these types, or with values that wide."""
+        return self.vector_bits // (8 * max([least_bytes, *(dtype.itemsize for dtype in dtypes)]))
 
 
 _override: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)

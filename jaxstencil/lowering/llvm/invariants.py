@@ -15,6 +15,7 @@ from jaxstencil.lowering.llvm.memory import Memory
 
 # More than this would be spilled as whole vectors, so they are kept in memory as scalars.
 _MOST_IN_REGISTERS = 16
+_IN_PLACE = ("carried", "fold", "loop", "write")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +30,9 @@ class Invariants:
         for node in in_order(outputs):
             if node.op == "input":
                 label = node.params["label"]
-                is_invariant = label is not ACTIVE and is_shared(label)
+                is_invariant = label is not ACTIVE and not node.loops and is_shared(label)
             else:
-                is_invariant = node.op not in ("carried", "loop") and shared.issuperset(node.args)
+                is_invariant = node.op not in _IN_PLACE and shared.issuperset(node.args)
             if is_invariant:
                 shared.add(node)
             else:

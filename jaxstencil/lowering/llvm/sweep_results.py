@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import jax
 
 from jaxstencil._base.sizes import round_up
 from jaxstencil._ir.kernel import Kernel
+from jaxstencil.lowering.llvm import native
 from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.memory import Memory, store_interleaved
 from jaxstencil.lowering.llvm.native import Task
@@ -42,20 +47,46 @@ class Results:
             scratch += _vector_bytes(kernel, sweep, i)
 
     @staticmethod
-    def scratch_bytes(kernel: Kernel, sweep: Sweep) -> int:
-        return sum(_vector_bytes(kernel, sweep, i) for i in range(len(kernel.body)))
+    def call(
+        emit_task: Callable[[Task], None],
+        kernel: Kernel,
+        sweep: Sweep,
+        arrays: Sequence[Any],
+        scratch_bytes: int,
+    ) -> list[Any]:
+        """Run the tasks, and add up their sums. Scratch memory gets room for results at its end."""
+        is_sum = [len(kept) < len(kernel.shape) for kept in kernel.kept]
+        shapes = [
+            jax.ShapeDtypeStruct((sweep.tasks,) * summed + result.shape, result.dtype)
+            for result, summed in zip(kernel.results, is_sum)
+        ]
+        scratch_bytes += sum(_vector_bytes(kernel, sweep, i) for i in range(len(kernel.body)))
+        results = native.call(
+            emit_task, arrays, shapes, tasks=sweep.tasks, scratch_bytes=scratch_bytes
+        )
+        return [x.sum(0, dtype=x.dtype) if summed else x for x, summed in zip(results, is_sum)]
 
-    def writer(self, cell: dict[int, Int], x: Int, mask: Int | None) -> Callable[[int, Any], None]:
-        """Takes the position of an element among those of all results, and its vector."""
+    @contextlib.contextmanager
+    def writing(
+        self, cell: dict[int, Int], x: Int, mask: Int | None, is_whole: Int | None = None
+    ) -> Iterator[Callable[[int, Any, Any], None]]:
+        """Yields `write(result, element, vector)`. Where `is_whole`, stores need not be masked."""
         code, sweep, body = self.code, self.sweep, self.kernel.body
-        elements = [(i, k) for i, value in enumerate(body) for k in range(value.aval.size)]
         starts = [self._row_start(i, cell) for i in range(len(body))]
-
         pending: list[Any] = []
+        through_memory: dict[int, int] = {}
 
-        def write(position: int, vector: Any) -> None:
-            i, element = elements[position]
-            kept = self.kernel.kept[i]
+        def masked_if_needed(store: Callable[[Int | None], None]) -> None:
+            if is_whole is None:
+                return store(mask)
+            with code.if_else(is_whole.value, likely=True) as (whole, partial):
+                with whole:
+                    store(None)
+                with partial:
+                    store(mask)
+
+        def write(i: int, element: Any, vector: Any) -> None:
+            kept, size = self.kernel.kept[i], body[i].aval.size
             if i in self.row_sums:
                 if mask is not None:
                     vector = code.select(mask.value, vector, vector.type(None))
@@ -63,24 +94,28 @@ class Results:
                 total.store(total.combined("add", total.load(sweep.lanes), vector))
                 return
             step = math.prod(self.avals[i].shape[kept.index(sweep.axis) + 1 :]) // sweep.channels
-            if i in self.collected:
-                size = body[i].aval.size
-                if size == step <= _MOST_SHUFFLED:
-                    pending.append(vector)
-                    if element == size - 1:
-                        store_interleaved(starts[i] + x * step, pending, mask)
-                        pending.clear()
-                else:
-                    (self.collected[i] + element * sweep.lanes).store(vector)
-                    if element == size - 1:
-                        self._store_collected(i, starts[i], x, step, mask)
-                return
-            target = starts[i] + (x * step + element)
-            if len(kept) < len(self.kernel.shape):
-                vector = target.combined("add", target.load(sweep.lanes, mask, step), vector)
-            target.store(vector, mask, step)
+            target = starts[i] + x * step
 
-        return write
+            def store(mask: Int | None) -> None:
+                place, value = target + element, vector
+                if len(kept) < len(self.kernel.shape):
+                    value = place.combined("add", place.load(sweep.lanes, mask, step), value)
+                place.store(value, mask, step)
+
+            if i not in self.collected:
+                masked_if_needed(store)
+            elif size == step <= _MOST_SHUFFLED:
+                pending.append(vector)
+                if element == size - 1:
+                    masked_if_needed(functools.partial(store_interleaved, target, pending))
+                    pending.clear()
+            else:
+                (self.collected[i] + element * sweep.lanes).store(vector)
+                through_memory[i] = step
+
+        yield write
+        for i, step in through_memory.items():
+            self._store_collected(i, starts[i], x, step, mask)
 
     def finish_row(self, cell: dict[int, Int]) -> None:
         code, lanes = self.code, self.sweep.lanes

@@ -36,25 +36,40 @@ class Sweep:
         return f"{self.lanes} lanes along {along}, {self.tasks} task{'s' * (self.tasks > 1)}"
 
 
-def schedule(kernel: Kernel, operands: Sequence[Any], operations: int) -> Sweep:
-    shape, results = kernel.shape, kernel.results
-    lanes = host.target().lanes(x.dtype for x in [*operands, *results])
+def direction(
+    kernels: Sequence[tuple[Kernel, Sequence[Any]]], lanes: int
+) -> tuple[int, tuple[int, ...]]:
+    """The `axis` and the `merged` axes for some kernels, each with its operands. The last leads."""
+    shape = kernels[-1][0].shape
     axis = last = len(shape) - 1
-    while axis > 0 and math.prod(shape[axis:]) < 16 * lanes and _can_merge(kernel, operands, axis):
+    while axis > 0 and math.prod(shape[axis:]) < 16 * lanes:
+        if not all(_can_merge(kernel, operands, axis) for kernel, operands in kernels):
+            break
         axis -= 1
-    merged = tuple(range(axis + 1, last + 1))
     # Gathering along a long axis beats leaving most lanes empty.
     if 4 * math.prod(shape[axis:]) <= min(lanes, max(shape)):
-        axis, merged = max(a for a in range(last + 1) if shape[a] >= min(lanes, max(shape))), ()
+        return max(a for a in range(last + 1) if shape[a] >= min(lanes, max(shape))), ()
+    return axis, tuple(range(axis + 1, last + 1))
+
+
+def task_count(kernel: Kernel, work: float, units: int) -> int:
+    tasks, cells = native.task_count(work, units), math.prod(kernel.shape)
+    for result, kept in zip(kernel.results, kernel.kept):
+        if len(kept) < len(kernel.shape):
+            # Each task has its own copy of a sum, and the copies should not outgrow the domain.
+            tasks = min(tasks, max(2, cells // max(math.prod(result.shape), 1)))
+    return tasks
+
+
+def schedule(kernel: Kernel, operands: Sequence[Any], operations: int) -> Sweep:
+    shape = kernel.shape
+    lanes = host.target().lanes(x.dtype for x in [*operands, *kernel.results])
+    axis, merged = direction([(kernel, operands)], lanes)
     channels = math.prod(shape[a] for a in merged)
     row_length, cells = shape[axis] * channels, math.prod(shape)
     pieces = ceil_div(row_length, _LONGEST_PIECE)
     piece_length = ceil_div(row_length, pieces * lanes) * lanes
-    tasks = native.task_count(cells * (operations + 4), cells // row_length * pieces)
-    for result, kept in zip(results, kernel.kept):
-        if len(kept) < len(shape):
-            # Each task has its own copy of a sum, and the copies should not outgrow the domain.
-            tasks = min(tasks, max(2, cells // max(math.prod(result.shape), 1)))
+    tasks = task_count(kernel, cells * (operations + 4), cells // row_length * pieces)
     return Sweep(lanes, axis, merged, channels, row_length, piece_length, pieces, tasks)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxstencil._compiler.scalar.scalarize import Scalarizer
 from jaxstencil._ir import tables
-from jaxstencil._ir.program import ACTIVE, Node, count_operations, in_scope
+from jaxstencil._ir.program import ACTIVE, Counter, Node, count_operations, in_scope
 from jaxstencil.lowering.triton.source import Code, Shape, Value
 
 # Triton's time grows faster than the size of a function. This many take about a minute.
@@ -65,13 +65,16 @@ def emit(
     *,
     active: Value | None = None,
     consume: Callable[[int, Value], None] | None = None,
+    write: Callable[[Node, Value], None] | None = None,
+    counts: dict[Counter, Value] | None = None,
 ) -> list[Value]:
     """Values for `outputs`, which broadcast to the block's `shape`.
 
     `load(node)` gives an input, just before its first use. `active` masks the elements that hold
     real work, by default all. `consume(i, value)` is called as soon as output `i` is ready.
+    `write(node, value)` does a "write". `counts` is kept filled with the trip of each open fold.
     """
-    emitter = _Emitter(code, tuple(shape), load, active)
+    emitter = _Emitter(code, tuple(shape), load, active, write, {} if counts is None else counts)
     values: dict[Node, Any] = {}
     for index, node in enumerate(outputs):
         emitter.run([node], values, frozenset())
@@ -86,6 +89,8 @@ class _Emitter:
     shape: Shape
     load: Callable[[Node], Value]
     active: Value | None
+    write: Any
+    counts: dict[Counter, Value]
 
     def run(
         self, outputs: Sequence[Node], values: dict[Node, Any], loops: frozenset[object]
@@ -97,6 +102,10 @@ class _Emitter:
                 values[node] = self._input(node)
             elif node.op == "loop":
                 values[node] = self._loop(node, values, loops)
+            elif node.op == "fold":
+                values[node] = self._fold(node, values, loops)
+            elif node.op == "write":
+                values[node] = self.write(node, values[node.args[0]])
             elif node.op == "result":
                 values[node] = values[node.args[0]][node.params["index"]]
             else:
@@ -117,6 +126,17 @@ class _Emitter:
                 f"of type {node.dtype} was expected."
             )
         return result
+
+    def _fold(self, node: Node, values: dict[Node, Any], loops: frozenset[object]) -> list[Value]:
+        carried, counter, inner = node.params["carried"], node.params["loop"], dict(values)
+        state = [self.code.variable(values[x], self.shape) for x in node.args[: len(carried)]]
+        following = node.args[len(carried) :]
+        with self.code.loop(0, counter.trips) as self.counts[counter]:
+            inner.update((x, variable.get()) for x, variable in zip(carried, state))
+            self.run(following, inner, loops | {counter})
+            for variable, new in zip(state, following):
+                variable.set(inner[new])
+        return [variable.get() for variable in state]
 
     def _loop(self, node: Node, values: dict[Node, Any], loops: frozenset[object]) -> list[Value]:
         carried, initial, test, following = node.loop_parts()

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstencil._ir.kernel import Kernel, Point, Position, Tap, Within
+from jaxstencil._ir.kernel import Kernel, Position, Read, Tap
 from jaxstencil.lowering.triton.boundary import source_index
 from jaxstencil.lowering.triton.launch import Block
 from jaxstencil.lowering.triton.memory import all_of
@@ -28,13 +28,6 @@ def partial_sums(kernel: Kernel, tiling: Tiling, result: int) -> jax.ShapeDtypeS
     aval, kept = kernel.body[result].aval, kernel.kept[result]
     shape = [size if a in kept else tiling.counts[a] for a, size in enumerate(kernel.shape)]
     return jax.ShapeDtypeStruct((*shape, *aval.shape), aval.dtype)
-
-
-def numbers_of(point: Point) -> tuple[int, ...]:
-    """All that can differ between like reads: the spans' starts, then the element or the bounds."""
-    read = point.read
-    rest = (read.low, read.high) if isinstance(read, Within) else (point.element,)
-    return (*(span.start for span in read.spans), *rest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,22 +54,18 @@ class Tile:
         overhanging = [] if self.is_interior else [a for a in axes if shape[a] % extents[a]]
         return all_of(*(self.cells(axis) < shape[axis] for axis in overhanging))
 
-    def read(self, points: Sequence[Point], numbers: Sequence[Any]) -> Value:
-        """One of some like `points`: the one whose `numbers_of` are given, as ints or scalars."""
-        read = points[0].read
-        touched = []
-        for spans in zip(*(point.read.spans for point in points)):
-            lows, highs = zip(*(span.touched(self.kernel.shape) for span in spans))
-            touched.append((min(lows), max(highs)))
+    def read(self, read: Read, numbers: Sequence[Any]) -> Value:
+        """`numbers`, ints or scalars, are the offset within each span, and then the element."""
+        touched = [span.touched(self.kernel.shape) for span in read.spans]
         if isinstance(read, Tap):
             return self._tap(read, numbers[:-1], numbers[-1], touched)
         index = self.cells(read.spans[0].axis) * read.spans[0].stride + numbers[0]
         if isinstance(read, Position):
             return index.astype(np.int32)
-        (least, greatest), (low, high) = touched[0], numbers[1:]
+        ((least, greatest),) = touched
         inside = all_of(
-            None if isinstance(low, int) and low <= least else index >= low,
-            None if isinstance(high, int) and high > greatest else index < high,
+            None if read.low <= least else index >= read.low,
+            None if read.high > greatest else index < read.high,
         )
         return self.block.code.constant(True, bool) if inside is None else inside
 
@@ -111,14 +100,15 @@ class Tile:
         self, tap: Tap, starts: Sequence[Any], shift: Any, touched: Sequence[tuple[int, int]]
     ) -> Value:
         """What all cells have in common goes in `shift`, so that taps share an address register."""
-        shape, rules = self.arrays[tap.operand].shape, self.kernel.extensions[tap.operand]
+        shape = self.arrays[tap.operand].shape
         mask = self.exists([span.axis for span in tap.spans])
         offset: Any = 0
         for k, (span, start) in enumerate(zip(tap.spans, starts)):
             step, cells = math.prod(shape[k + 1 :]), self.cells(span.axis) * span.stride
             source = index = cells + start
             if not self.is_interior:
-                source, present = source_index(index, shape[k], rules[k], touched[k])
+                rules = self.kernel.extensions[tap.operand][k]
+                source, present = source_index(index, shape[k], rules, touched[k])
                 mask = all_of(mask, present)
             if source is index and -shape[k] <= touched[k][0] and touched[k][1] < 2 * shape[k]:
                 offset, shift = offset + cells * step, shift + start * step

@@ -17,11 +17,14 @@ from jax import lax
 
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._base.unsupported import Unsupported
+from jaxstencil._compiler.windows.passes import one_by_one
+from jaxstencil._compiler.windows.split import in_passes
 from jaxstencil._ir import graph
 from jaxstencil._ir.extension import extend, source_index
 from jaxstencil._ir.kernel import Kernel, Position, Read, Span, Tap, axes_varied, box_shape
 from jaxstencil._ir.kernel_view import on_kernel
 from jaxstencil.lowering.registry import note
+from jaxstencil.lowering.xla import order
 from jaxstencil.lowering.xla.rounding import steadied
 
 _TILE_ELEMENTS = 1 << 20
@@ -31,6 +34,10 @@ _MOST_SLICES = 128
 
 @on_kernel
 def lower(*arrays: Any, kernel: Kernel) -> list[Any]:
+    return in_passes(kernel, arrays, one_by_one(_one_pass), order.select, note)
+
+
+def _one_pass(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
     if is_sliced(kernel, arrays):
         note("slices of whole arrays")
         return _by_slices(kernel, arrays)

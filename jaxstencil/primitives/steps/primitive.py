@@ -14,8 +14,8 @@ from jax import lax
 from jax.extend import core
 
 from jaxstencil._base import compat, meshes
-from jaxstencil._compiler.lift.constants import is_table
 from jaxstencil._ir import graph
+from jaxstencil._ir.constants import is_table
 from jaxstencil._ir.graph import as_graph
 from jaxstencil._ir.jaxprs import pick, place, pruned
 from jaxstencil._ir.loop import Loop

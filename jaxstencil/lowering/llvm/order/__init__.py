@@ -1,0 +1,1 @@
+"""Order statistics of large windows, as native code."""
