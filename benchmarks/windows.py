@@ -182,10 +182,8 @@ def scipys(report):
         **dict.fromkeys(["sobel", "prewitt", "laplace"], ()),
     }
     for name, arguments in calls.items():
-        ours, theirs = (
-            lambda x, f=getattr(module, name), more=arguments: f(x, *more)
-            for module in (ndimage, scipy.ndimage)
-        )
+        functions = getattr(ndimage, name), getattr(scipy.ndimage, name)
+        ours, theirs = (lambda x, f=f, more=arguments: f(x, *more) for f in functions)
         shown = ", ".join("x".join(map(str, np.shape(x))) or str(x) for x in arguments)
         job = f"{name}({shown}), 2048² f32"
         duel(report, job, ours, photograph("f"), {"SciPy": theirs}, seconds=0.3)

@@ -76,7 +76,8 @@ class Elements:
         """Where the elements were, if the step only moved them, and all from one operand."""
         assert value.step is not None
         name, inputs, params = value.step.name, value.step.inputs, value.step.eqn.params
-        if name in movement.UNCHANGED:
+        # Derivatives may yet be taken of what is traced from a term.
+        if name in movement.UNCHANGED and name != "stop_gradient":
             return Picked(inputs[value.index], elements)
         if movement.is_move(name):
             starts = np.cumsum([0, *(x.aval.size for x in inputs)])

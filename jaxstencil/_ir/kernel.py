@@ -111,7 +111,7 @@ class Point:
 def check_window_size(cells: int) -> None:
     if cells > MOST_WINDOW_CELLS:
         raise ValueError(
-            f"A window may have at most {MOST_WINDOW_CELLS} cells, and this one has {cells}. "
+            f"A window may have at most {MOST_WINDOW_CELLS:,} cells, and this one has {cells:,}. "
             "Split it into a pass along each axis, or use an FFT."
         )
 

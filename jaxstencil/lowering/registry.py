@@ -260,9 +260,17 @@ def notes_if_it_succeeds() -> Iterator[list[str]]:
         note(each)
 
 
+@contextlib.contextmanager
+def notes_without_repeats() -> Iterator[None]:
+    with collect_notes() as notes:
+        yield
+    for each in dict.fromkeys(notes):
+        note(each)
+
+
 def note(schedule: object) -> None:
     """Tell `explain` how a rule has scheduled its work."""
-    if (notes := _notes.get()) is not None and str(schedule) not in notes[-1:]:
+    if (notes := _notes.get()) is not None:
         notes.append(str(schedule))
 
 

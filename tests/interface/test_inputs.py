@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxstencil as js
-from jaxstencil import rolling, signal
+from jaxstencil import ndimage, rolling, signal
 
 VALUES = [3, 1, 4, 1, 5, 9]
 CLEAN = np.float32(VALUES)
@@ -90,6 +90,11 @@ ON_DATA = {
         f"rolling.{name}": functools.partial(getattr(rolling, name), window=2)
         for name in rolling.__all__
     },
+    "rolling.quantile": lambda x: rolling.quantile(x, 2, 0.25),
+    "rolling.cov": lambda x: rolling.cov(x, CLEAN, 2),
+    "rolling.corr": lambda x: rolling.corr(CLEAN, x, 2),
+    "ndimage": lambda x: ndimage.median_filter(x, 3),
+    "ndimage/weights": lambda x: ndimage.correlate(CLEAN, x),
     "piecewise": lambda x: js.piecewise(x, [CLEAN > 3], [double, jnp.negative]),
     "scan_along_axis": lambda x: js.scan_along_axis(total, 0, x),
     "scan_along_axis/init": lambda x: js.scan_along_axis(total, x, CLEAN),
@@ -127,6 +132,7 @@ ON_PYTREES = {
 CALLS = ON_DATA | ON_PYTREES
 # These cast an integer to a float before JAX can narrow it.
 TO_FLOATS = ("signal.", "Dirichlet", "Neumann", "ring_", "RingBuffer/append", "RingBuffer/extend")
+TO_FLOATS += ("ndimage/weights",)
 TESTED_BELOW = {"from_buffer", "masked"}
 TAKING_NO_ARRAY = {"Sample", "explain", "explain_steps", "extend", "lowering", "primitives"}
 

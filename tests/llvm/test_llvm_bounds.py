@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from jaxstencil import Neumann, fuse, iterate, stencil
 from jaxstencil.lowering.llvm import compiler, host, native
@@ -82,7 +83,8 @@ CASES = {
     "columns": (lopsided, LOPSIDED, noise(37, 1), {"boundary": "constant", "cval": 5}),
     "bytes": (lambda a: a[-1] > a[2], [(-1, 2)], np.uint8(noise(67) * 99), {"boundary": "edge"}),
     "patches": (lambda a: a[-1:2], [(-1, 1)], noise(41), {"boundary": "constant"}),
-    "staged rows": (lambda a: a[-20:21].sum(), [(-20, 20)], noise(91), {"boundary": "reflect"}),
+    "merged": (lambda a: a[-20:21].sum(), [(-20, 20)], noise(91), {"boundary": "reflect"}),
+    "loop": (lambda a: abs(a[-9:90] - a[0]).max(), [(-9, 89)], noise(45), {"boundary": "wrap"}),
 }
 
 
@@ -96,8 +98,15 @@ def expected(name):
 def test_stays_inside_its_arrays(name, vector_bits, guard_pages):
     kernel, _, array, options = CASES[name]
     ours = stencil(kernel, **options, backend="llvm")
-    assert f"{vector_bits // 32} lanes" in ours.explain(array)
+    assert f"{vector_bits // (8 * array.itemsize)} lanes" in ours.explain(array)
     np.testing.assert_allclose(ours(array), expected(name), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_order_statistics(dtype, vector_bits, guard_pages):
+    x = (noise(12, 150) * 99).astype(dtype)
+    ours = stencil(lambda a: jnp.median(a[-5:6, -5:6]), boundary="edge", backend="llvm")
+    assert np.array_equal(ours(x), ndimage.median_filter(x, 11, mode="nearest"))
 
 
 def test_sizes_from_zero_through_odd_tails(vector_bits, guard_pages):

@@ -30,6 +30,8 @@ LFILTERS = {
     "a middle axis and a shared state": (B, A, noise(3, 30, 5), 1, noise(1, 4, 5)),
     "integers": ([1, 2], [4.0, 1, 1], noise(30, 2, dtype=np.int16), 0, np.ones((2, 2), int)),
     "no feedback": ([1, 2, 3], 2, noise(2, 2), -1, noise(2, 2)),
+    "many taps": (noise(40), 2, noise(90, 3), 0, noise(39, 3)),
+    "more taps than samples": (noise(40), 1, noise(2, 9, dtype=complex), -1, noise(2, 39)),
     "a gain": (3, 2, noise(5), 0, None),
     "complex input": (B, A, noise(2, 30, dtype=complex), -1, noise(2, 4)),
     "complex coefficients": ([1j, 2], [2 + 1j, 0.5j], noise(30), -1, noise(1)),

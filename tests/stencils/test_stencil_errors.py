@@ -37,7 +37,7 @@ KERNELS = {
     "traced slice": (lambda a: a[0 : a.position[0], 0], "must be Python ints"),
     "float slice": (lambda a: a[-3 / 2 : 1, 0], "takes integers.*n // 2"),
     "zero step": (lambda a: a[0:1:0, 0], "a step other than 0"),
-    "too large": (lambda a: a[0:129, 0:128], "at most 16384 cells"),
+    "too large": (lambda a: a[0:2049, 0:2048], "at most 4,194,304 cells"),
     "too far": (lambda a: a[2**31, 0], "at most 16777216 cells"),
 }
 
@@ -60,7 +60,6 @@ def test_mistakes_in_a_kernel_point_to_its_line(name):
         (lambda a: a.__setitem__((0, 0), 1), "read-only"),
         (lambda a: (jax.debug.print("{}", a[0, 0]), a[0, 0])[1], "must be pure"),
         (lambda a: a[a[0, 0].astype(int), 0], "depends on data.*neighborhood="),
-        (lambda a: a[0:100, 0:100].sum() + a[1:101, 0:100].sum(), "at most 16384 cells"),
     ],
 )
 def test_kernels_that_cannot_run(kernel, message):

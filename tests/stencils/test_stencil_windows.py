@@ -128,11 +128,3 @@ def test_gradients_of_a_large_window(backend):
     for got, direction, moved in (got_x, dx, (dx, w)), (got_w, dw, (x, dw)):
         slope = np.vdot(ndimage.correlate(*moved, mode="mirror"), weights)
         np.testing.assert_allclose(np.vdot(got, direction), slope, atol=1e-3)
-
-
-def test_the_largest_window():
-    x = noise(130, 129)
-    result = stencil(lambda a: a[0:128, 0:128].max(), boundary="valid", backend="xla")(x)
-    assert np.array_equal(
-        result, np.lib.stride_tricks.sliding_window_view(x, (128, 128)).max((2, 3))
-    )

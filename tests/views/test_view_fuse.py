@@ -73,7 +73,7 @@ def test_reduced_views_are_not_built(name):
 @pytest.mark.parametrize("name", ["median", "image", *DIFFERENTIATED])
 def test_windows_too_wide_for_a_stencil_are_built_a_tile_at_a_time(name, monkeypatch):
     # Left alone, windows this narrow go to a stencil, and one tile would hold them all.
-    monkeypatch.setattr(windows, "_ALWAYS_UNROLLED", 0)
+    monkeypatch.setattr(windows._Map, "suits_stencil", lambda *_: False)
     monkeypatch.setattr(tiles, "_LEAST_TILE", 64)
     fun, x = REDUCED[name], numbers(120)
     fused = js.fuse(fun)

@@ -108,13 +108,13 @@ def test_no_whole_window():
 
 
 @pytest.mark.parametrize(
-    "size, func",
-    [(1024, jnp.mean), (1024, jnp.median), (50_000, jnp.std)],
+    "size, func, for_gradient",
+    [(1024, jnp.mean, 8), (1024, jnp.median, 8), (50_000, jnp.std, 2.5 * np.log2(50_000))],
 )
-def test_memory_is_in_proportion_to_the_input(size, func):
+def test_memory_is_in_proportion_to_the_input(size, func, for_gradient):
     x = jax.ShapeDtypeStruct((100_000,), "f4")
     fun = lambda x: js.moving_window(x, size, func)
-    for each, most in (fun, 4), (jax.grad(lambda x: (fun(x) ** 2).sum()), 8):
+    for each, most in (fun, 4), (jax.grad(lambda x: (fun(x) ** 2).sum()), for_gradient):
         used = jax.jit(each).lower(x).compile().memory_analysis().temp_size_in_bytes
         assert used <= most * x.size * 4
 

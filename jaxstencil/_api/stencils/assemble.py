@@ -41,8 +41,10 @@ from jaxstencil._ir.kernel import (
 )
 from jaxstencil._transforms.nearer import with_near_taps
 
-# Constants up to this size become part of the kernel, where code generators can fold them.
+# Constants become part of the kernel, where code generators can fold them and find footprints.
+# Caches keep a kernel, so of the device's arrays of numbers it takes only small ones.
 _LARGEST_EMBEDDED = 1 << 20
+_LARGEST_FROM_DEVICE = 4096
 _CONVERT = "Convert the array first, with `astype`"
 
 
@@ -225,13 +227,11 @@ class _Assembler:
         return _cast_in_numpy(np.asarray(self.options.cval), dtype)
 
     def _whole(self, read: Reader, value: Any) -> Any:
-        if (
-            isinstance(value, jax.core.Tracer)
-            or holds_keys(value)
-            or np.size(value) > _LARGEST_EMBEDDED
-        ):
+        is_data = isinstance(value, jax.Array) and value.dtype != np.bool_
+        most = _LARGEST_FROM_DEVICE if is_data else _LARGEST_EMBEDDED
+        if isinstance(value, jax.core.Tracer) or holds_keys(value) or np.size(value) > most:
             return read(Tap((), self._add(id(value), value, ())))
-        return np.asarray(value) if isinstance(value, jax.Array) else value
+        return np.array(value) if isinstance(value, jax.Array) else value
 
     def _add(self, key: Any, array: Any, extension: Extension) -> int:
         if key not in self._added:

@@ -21,7 +21,7 @@ from jaxstencil._compiler.lift.lifter import (
 )
 from jaxstencil._compiler.lift.moves import padded
 from jaxstencil._compiler.scalar.array_ops import combine
-from jaxstencil._compiler.scalar.stencil import points_of, unrolled
+from jaxstencil._compiler.scalar.stencil import opened, points_of, unrolled
 from jaxstencil._compiler.windows.recognise import Recogniser
 from jaxstencil._ir import graph
 from jaxstencil._ir.extension import mapped
@@ -110,7 +110,7 @@ def _stencil_limit(step: Step, **_: Any) -> str | None:
 
 def _largest_reduction(kernel: Kernel) -> int:
     if kernel not in _LARGEST_REDUCTIONS:
-        found = Recogniser(kernel).found.values()
+        found = Recogniser(opened(kernel)).found.values()
         _LARGEST_REDUCTIONS[kernel] = max((node.footprint.count for node in found), default=0)
     return _LARGEST_REDUCTIONS[kernel]
 

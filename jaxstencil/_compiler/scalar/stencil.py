@@ -49,7 +49,7 @@ def scalarize_kernel(
     per_trip: int = 1,
 ) -> ScalarKernel:
     scalarizer = Scalarizer.for_backend(backend)
-    program, kernel = scalarizer.program, dataclasses.replace(kernel, body=_opened(kernel.body))
+    program, kernel = scalarizer.program, opened(kernel)
     looper = Looper(scalarizer, kernel, most_unrolled, per_trip)
     writes = program.with_folds_joined(looper.writes())
     shared = []
@@ -64,8 +64,10 @@ def scalarize_kernel(
     return ScalarKernel(program, writes, interior, program.substitute(writes, tests), shared)
 
 
-def _opened(body: Sequence[Value]) -> tuple[Value, ...]:
-    """So that a loop can pull its terms through a call that has a derivative rule of its own."""
+def opened(kernel: Kernel) -> Kernel:
+    """So that terms can be followed through a call that has a derivative rule of its own."""
+    if not any(step.name in INLINED for step in graph.steps_behind(kernel.body)):
+        return kernel
 
     def copy(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         if step.name not in INLINED:
@@ -74,7 +76,8 @@ def _opened(body: Sequence[Value]) -> tuple[Value, ...]:
         given = dict(zip(arguments, inputs))
         return graph.evaluate(results, given.get, constant=lambda value: value, apply=copy)
 
-    return tuple(graph.evaluate(body, lambda x: x, constant=lambda x: x, apply=copy))
+    body = graph.evaluate(kernel.body, lambda x: x, constant=lambda x: x, apply=copy)
+    return dataclasses.replace(kernel, body=tuple(body))
 
 
 def points_of(nodes: Iterable[Node]) -> list[Point]:

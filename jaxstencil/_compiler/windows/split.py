@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxstencil._base.sizes import ceil_div
+from jaxstencil._compiler.scalar.stencil import opened
 from jaxstencil._compiler.windows import networks, nodes, summaries, weighing
 from jaxstencil._compiler.windows.footprint import Footprint
 from jaxstencil._compiler.windows.keys import key_of, value_of
@@ -34,7 +35,7 @@ _Result = Callable[["Cell"], Any]
 def in_passes(
     kernel: Kernel, arrays: Sequence[Any], run: Run, select: Select, note: Callable[[str], None]
 ) -> list[Any]:
-    return Splitter(Recogniser(kernel), arrays, run, select, note).results()
+    return Splitter(Recogniser(opened(kernel)), arrays, run, select, note).results()
 
 
 class Cell:

@@ -39,7 +39,8 @@ _MOST_ACCESSES = 640
 @on_kernel
 def lower(*arrays: Any, kernel: Kernel, interpret: bool) -> list[Any]:
     run = one_by_one(functools.partial(_one_pass, interpret=interpret))
-    return in_passes(kernel, arrays, run, order.select, registry.note)
+    with registry.notes_without_repeats():
+        return in_passes(kernel, arrays, run, order.select, registry.note)
 
 
 def _one_pass(kernel: Kernel, arrays: Sequence[Any], *, interpret: bool) -> list[Any]:

@@ -23,7 +23,7 @@ from jaxstencil._ir import graph
 from jaxstencil._ir.extension import extend, source_index
 from jaxstencil._ir.kernel import Kernel, Position, Read, Span, Tap, axes_varied, box_shape
 from jaxstencil._ir.kernel_view import on_kernel
-from jaxstencil.lowering.registry import note
+from jaxstencil.lowering.registry import note, notes_without_repeats
 from jaxstencil.lowering.xla import order
 from jaxstencil.lowering.xla.rounding import steadied
 
@@ -34,7 +34,8 @@ _MOST_SLICES = 128
 
 @on_kernel
 def lower(*arrays: Any, kernel: Kernel) -> list[Any]:
-    return in_passes(kernel, arrays, one_by_one(_one_pass), order.select, note)
+    with notes_without_repeats():
+        return in_passes(kernel, arrays, one_by_one(_one_pass), order.select, note)
 
 
 def _one_pass(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:

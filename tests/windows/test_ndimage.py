@@ -1,0 +1,156 @@
+"""`jaxstencil.ndimage` against SciPy."""
+
+import inspect
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+import scipy.ndimage
+from hypothesis import strategies as st
+
+from jaxstencil import ndimage
+from tests import reference
+from tests.reference import noise
+from tests.stencils.test_stencil_properties import examples
+
+MODES = "reflect mirror nearest wrap constant grid-mirror grid-wrap grid-constant".split()
+DTYPES = ["f4", "f8", "u1", "i1", "u2", "i2", "i4", "u4", "i8"]
+ORDERED = [name for name in ndimage.__all__ if name.startswith(("m", "rank", "perc", "grey"))]
+
+
+def parameters(function):
+    return inspect.signature(function).parameters
+
+
+@st.composite
+def calls(draw, name):
+    """An array, and keyword arguments."""
+    rng, accepted = (
+        np.random.default_rng(draw(st.integers(0, 99))),
+        parameters(getattr(ndimage, name)),
+    )
+    shape = draw(st.sampled_from([(7, 19), (40,), (4, 5, 3), (1, 6)]))
+    dtype = np.dtype(draw(st.sampled_from(DTYPES)))
+    x = (rng.random(shape) * 40 - 20 * (dtype.kind != "u")).astype(dtype)
+    axes = draw(st.permutations(range(len(shape))))[: draw(st.integers(1, len(shape)))]
+    axes = sorted(axes) if "axes" in accepted else axes[:1]
+    sizes = [draw(st.integers(1, [50, 12, 5][len(axes) - 1])) for _ in axes]
+    each = (lambda values: values) if "axes" in accepted else (lambda values: values[0])
+    weights = rng.normal(size=sizes)
+    footprint = rng.random(sizes) < draw(st.sampled_from([0.5, 0.97]))
+    footprint.flat[0] = True
+    options = {
+        "axes": axes,
+        "axis": axes[0],
+        "mode": draw(st.sampled_from(MODES)),
+        "cval": draw(st.sampled_from([0, 3, 2.5])),
+        "origin": each([draw(st.integers(-(n // 2), (n - 1) // 2)) for n in sizes]),
+        "output": draw(st.sampled_from([None, None, "f8"])),
+        "weights": draw(st.sampled_from([weights, weights.round(), footprint * 0.5])),
+        "sigma": each([n / 5 for n in sizes]),
+        "order": each([draw(st.integers(0, 2)) for _ in axes]),
+        "percentile": draw(st.integers(-100, 100)),
+        "function": lambda values: values.max() - values[0],
+    }
+    if "footprint" in accepted and draw(st.booleans()):
+        options["footprint"] = footprint
+        if draw(st.booleans()):
+            options["structure"] = (2 * weights).round()
+    else:
+        options["size"] = each(sizes)
+    count = footprint.sum() if "footprint" in options else np.prod(sizes)
+    options["rank"] = draw(st.integers(-count, count - 1))
+    return x, {key: value for key, value in options.items() if key in accepted}
+
+
+def scipys(name, x, options):
+    """On a padded array, since SciPy reflects wrongly where a window is much the wider."""
+    modes = {"reflect": "symmetric", "grid-mirror": "symmetric", "mirror": "reflect"}
+    if options["mode"] not in modes or name.startswith(("gauss", "sobel", "prewitt", "laplace")):
+        return getattr(scipy.ndimage, name)(x, **options)
+    axes = options.get("axes", [options.get("axis")])
+    far = [[50, 12, 5][len(axes) - 1] * (axis in axes) for axis in range(x.ndim)]
+    padded = np.pad(x, [(n, n) for n in far], modes[options["mode"]])
+    inner = tuple(slice(n, n + size) for n, size in zip(far, x.shape))
+    return getattr(scipy.ndimage, name)(padded, **options)[inner]
+
+
+@pytest.mark.parametrize("name", ndimage.__all__)
+def test_signatures_are_scipys(name):
+    ours, theirs = (parameters(getattr(module, name)) for module in (ndimage, scipy.ndimage))
+    described = lambda each: [(x.name, x.kind, x.default) for x in each.values()]
+    assert described(ours) == described(theirs)
+
+
+@examples(1.5)
+@hypothesis.given(name=st.sampled_from(ndimage.__all__), data=st.data())
+def test_random_arguments(name, data, x64):
+    x, options = data.draw(calls(name))
+    got, expected = np.asarray(getattr(ndimage, name)(x, **options)), scipys(name, x, options)
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    if got.dtype.kind == "f":
+        np.testing.assert_allclose(got, expected, atol=1e-5 * max(40, abs(expected).max()))
+    else:
+        is_exact = name in ORDERED or not name.startswith(("co", "gauss", "uniform"))
+        differences = (got - expected).view(f"i{got.itemsize}")
+        assert abs(differences.astype(float)).max() <= 1 - is_exact
+
+
+def test_flat_integers_stay_flat():
+    x = np.full((9, 40), 255, "u1")
+    assert np.array_equal(ndimage.gaussian_filter(x, 1.7), x)
+    assert np.array_equal(ndimage.uniform_filter(x, 7), x)
+
+
+def test_nan_stays_in_its_windows():
+    x = noise(20, 30)
+    x[10, 10] = np.nan
+    near = scipy.ndimage.maximum_filter(np.isnan(x), 7)
+    for name in "uniform_filter", "minimum_filter":
+        assert np.array_equal(np.isnan(getattr(ndimage, name)(x, 7)), near)
+    highest = np.nan_to_num(x, nan=9)
+    assert np.array_equal(ndimage.median_filter(x, 7), scipy.ndimage.median_filter(highest, 7))
+
+
+def test_derivatives_of_sigma_and_cval(x64):
+    x, options = noise(9, 14, dtype=float), {"mode": "constant", "radius": 4}
+    loss = lambda module, x, sigma, cval: (
+        module.gaussian_filter(x, sigma, cval=cval, **options) ** 2
+    ).sum()
+    point, direction = (x, 1.5, 0.3), (noise(9, 14, seed=1, dtype=float), 0.7, -2.0)
+    slopes = jax.jit(jax.grad(lambda *point: loss(ndimage, *point), (0, 1, 2)))(*point)
+    expected = reference.derivative(lambda *point: loss(scipy.ndimage, *point), point, direction)
+    np.testing.assert_allclose(sum(map(np.vdot, slopes, direction)), expected, 1e-8)
+
+
+def test_arrays_as_users_have_them():
+    x = (noise(12, 20) * 999).astype(">u2")[::-1, ::2]
+    assert np.array_equal(ndimage.median_filter(x, 3), scipy.ndimage.median_filter(x, 3))
+    mask = x > 1300
+    np.testing.assert_array_equal(
+        ndimage.maximum_filter(mask, 6), scipy.ndimage.maximum_filter(mask, 6), strict=True
+    )
+    assert ndimage.uniform_filter(np.zeros((0, 4)), 3).shape == (0, 4)
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda x: ndimage.uniform_filter(x, 0), "size must be at least 1"),
+        (lambda x: ndimage.median_filter(x, (3, -1)), "size must be at least 1"),
+        (lambda x: ndimage.median_filter(x), "a size or a footprint"),
+        (lambda x: ndimage.median_filter(x, (3, 3, 1)), "one for each of the 2 axes"),
+        (lambda x: ndimage.sobel(x, mode="edge"), "mode must be one of .*'nearest'"),
+        (lambda x: ndimage.percentile_filter(x, 101, 3), "from -100 to 100"),
+        (lambda x: ndimage.rank_filter(x, 9, 3), "rank must be"),
+        (lambda x: ndimage.minimum_filter(x, 4, origin=2), "origin must be from -2 to 1"),
+        (lambda x: ndimage.gaussian_filter(x, -1), "sigma must be"),
+        (lambda x: ndimage.laplace(x, output=x), "output must be a dtype"),
+        (lambda x: ndimage.median_filter(x, 3000), "at most 4,194,304 cells"),
+        (lambda x: jax.jit(ndimage.gaussian_filter)(x, 2.0), "Give `radius` too"),
+    ],
+)
+def test_errors(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(noise(5, 6))
