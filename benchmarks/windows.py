@@ -121,10 +121,16 @@ def colours(report):
         report.times(f"interleaved RGB, {name}", harness.race(contenders, seconds=1))
 
 
+def smoothed(at):
+    return (at(-1) + 2 * at(0) + at(1)) * (1 / 12)
+
+
+def slopes(a):
+    return smoothed(lambda k: a[k, 1] - a[k, -1]), smoothed(lambda k: a[1, k] - a[-1, k])
+
+
 @jaxstencil.fuse
 def corners(image):
-    sobel = np.outer([1, 2, 1], [-1, 0, 1]).astype("f") / 12
-    slopes = lambda a: ((a[-1:2, -1:2] * sobel).sum(), (a[-1:2, -1:2] * sobel.T).sum())
     x, y = stencil(slopes, boundary="edge")(image)
     xx, yy, xy = map(stencil(lambda a: a[-1:2, -1:2].sum(), boundary="edge"), (x * x, y * y, x * y))
     return xx * yy - xy * xy - 0.04 * (xx + yy) ** 2

@@ -122,7 +122,8 @@ def _lfilter(b: Any, a: Any, x: Any, zi: Any, *, axis: int, backend: str) -> tup
     if not order:
         y = x * b[0].astype(x.dtype)
         return y, jnp.zeros_like(y, shape=_with(y.shape, axis, 0))
-    has_stencils = backend in ("auto", *registry.backends_of(stencil_p))
+    is_native = backend in registry.backends_of(stencil_p) and x.dtype in (np.float32, np.float64)
+    has_stencils = is_native or backend in ("auto", "xla")
     if len(a) == 1 and order >= _LEAST_CONVOLVED and has_stencils and x.size:
         return _convolved(b.astype(x.dtype), x, state if zi is not None else None, axis, backend)
     if backend == "auto" and order > _MOST_NATIVE_DELAYS:

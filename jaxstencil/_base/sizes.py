@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,11 @@ def round_up(size: int, unit: int) -> int:
 def floor_power_of_two(size: int) -> int:
     """The greatest that is at most `size`, or 1 if none is."""
     return 1 << (max(1, size).bit_length() - 1)
+
+
+def steps_of(shape: Sequence[int]) -> list[int]:
+    """The elements from one index to the next along each axis, in row-major order."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def comparable(size: Any) -> float:

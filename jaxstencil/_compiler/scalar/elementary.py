@@ -127,7 +127,7 @@ def _split_exponent(x: Any, spare: int = 0) -> tuple[Any, Any]:
     info = np.finfo(x.dtype)
     ends = info.minexp - info.nmant - 2, info.maxexp + spare + 0.25
     x = _clip(x, *(end * float(_LN2) for end in ends))
-    whole, power = _nearest_integer(x * float(1 / _LN2))
+    whole, power = _nearest_integer(x, float(1 / _LN2))
     for part in _parts(_LN2, 2, x.dtype):
         x = _multiply_add(whole, -part, x)
     return power, x
@@ -191,22 +191,27 @@ def _parts(constant: Fraction, count: int, dtype: Any) -> list[float]:
     return [*map(float, parts), float(constant)]
 
 
-def _nearest_integer(x: Any) -> tuple[Any, Any]:
+def _nearest_integer(x: Any, scale: float | None = None) -> tuple[Any, Any]:
     """As a float and as an integer. Adding a large number pushes the fraction off the end."""
     large = x.dtype.type(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
-    shifted = x + large
+    shifted = x + large if scale is None else _multiply_add(x, scale, float(large))
     return shifted - large, _bits(shifted) - large.view(_integer_type(x.dtype))
 
 
 def _scaled(x: Any, power: Any) -> Any:
     """`x * 2**power`, in two steps since `2**power` may not be representable."""
-    half = lax.shift_right_arithmetic(power, lax.full_like(power, 1))
-    return x * _power_of_two(half, x.dtype) * _power_of_two(power - half, x.dtype)
+    info = np.finfo(x.dtype)
+    both = power + 2 * (info.maxexp - 1)
+    half = lax.shift_right_arithmetic(both, lax.full_like(power, 1))
+    return x * _with_exponent_bits(half, x.dtype) * _with_exponent_bits(both - half, x.dtype)
 
 
 def _power_of_two(power: Any, dtype: Any) -> Any:
-    info = np.finfo(dtype)
-    bits = lax.shift_left(power + (info.maxexp - 1), lax.full_like(power, info.nmant))
+    return _with_exponent_bits(power + (np.finfo(dtype).maxexp - 1), dtype)
+
+
+def _with_exponent_bits(biased: Any, dtype: Any) -> Any:
+    bits = lax.shift_left(biased, lax.full_like(biased, np.finfo(dtype).nmant))
     return lax.bitcast_convert_type(bits, dtype)
 
 
@@ -222,7 +227,8 @@ def _multiply_add(x: Any, y: Any, z: Any) -> Any:
 
 
 def _clip(x: Any, low: float, high: float) -> Any:
-    return _where(x < low, low, _where(x > high, high, x))
+    x = _where(x < low, low, x)
+    return _where(x > high, high, x)
 
 
 def _where(condition: Any, x: Any, y: Any) -> Any:

@@ -21,6 +21,8 @@ from jaxstencil._ir.kernel import Kernel, axes_varied
 
 # Unless each element is in this many windows, reading them all is quicker.
 _LEAST_OVERLAP = 25
+# Comparing floats, with their NaNs and signed zeros, takes several instructions. Keys take one.
+_LEAST_FLOAT_EXTREMES = 13
 _LEAST_SORTED = 9
 # A network sorts this many values at each cell about as fast as ranks can be kept up to date.
 _MOST_SORTED_WHOLE = 32
@@ -93,16 +95,18 @@ class Recogniser:
             node = self._extremum(step, terms[0], window)
         else:
             node = self._location(step, terms[0], window)
-        if not (self._repays(window.footprint) or (is_of_sorted and window.footprint.count)):
+        is_dear = isinstance(node, nodes.Extremum) and node.dtype.kind == "f"
+        least = _LEAST_FLOAT_EXTREMES if is_dear else _LEAST_OVERLAP
+        if not (self._repays(window.footprint, least) or (is_of_sorted and window.footprint.count)):
             raise NoAlgorithm
         return node
 
     def _window(self, terms: Sequence[Term]) -> Window:
         return Window(terms, len(self.kernel.shape), self.varied, self._elements)
 
-    def _repays(self, footprint: Footprint) -> bool:
+    def _repays(self, footprint: Footprint, least_overlap: int) -> bool:
         shape, count = self.kernel.shape, footprint.count
-        if count < _LEAST_OVERLAP * math.prod(footprint.strides):
+        if count < least_overlap * math.prod(footprint.strides):
             return False
         if not footprint.is_box:
             pieces = len(runs(footprint.mask, footprint.axes[0])[1])

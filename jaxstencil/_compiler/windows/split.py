@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil._base.sizes import ceil_div
+from jaxstencil._base.sizes import ceil_div, steps_of
 from jaxstencil._compiler.scalar.stencil import opened
 from jaxstencil._compiler.windows import networks, nodes, summaries, weighing
 from jaxstencil._compiler.windows.footprint import Footprint
@@ -313,7 +313,7 @@ def key(node: nodes.Ordered, term: Callable[[Term], Any], **options: bool) -> An
 
 def window_starts(shape: Sequence[int], cells: Sequence[int], footprint: Footprint) -> Any:
     """The flat index, in a field of this shape, at which each cell's window starts."""
-    steps = np.cumprod([1, *shape[:0:-1]])[::-1] * footprint.strides
+    steps = np.multiply(steps_of(shape), footprint.strides)
     dtype = jax.dtypes.canonicalize_dtype(np.int64 if np.prod(shape) >= 2**31 else np.int32)
     return sum(lax.broadcasted_iota(dtype, tuple(cells), a) * int(n) for a, n in enumerate(steps))
 

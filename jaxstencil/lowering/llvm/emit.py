@@ -115,13 +115,16 @@ def emit_together(
     loads: Sequence[Callable[[Node], Any]],
     *,
     known: Mapping[Node, Callable[[], Any]] | None = None,
+    counts: dict[Counter, Int] | None = None,
 ) -> list[list[Any]]:
     """For each output, a vector for each of `loads`.
 
     The vectors go round each loop together, so that one has work while another waits for a result.
     """
     values: _Values = {}
-    _Emitter(code, lanes, loads, None, known or {}, outputs).run(outputs, values, frozenset())
+    counts = {} if counts is None else counts
+    emitter = _Emitter(code, lanes, loads, None, known or {}, outputs, None, counts)
+    emitter.run(outputs, values, frozenset())
     return [values[node] for node in outputs]
 
 
@@ -176,8 +179,9 @@ class _Emitter:
         with self.code.loop(0, counter.trips) as self.counts[counter]:
             inner.update(zip(carried, _read(state)))
             self.run(following, inner, loops | {counter})
-            for (variable,), new in zip(state, following):
-                variable.set(*inner[new])
+            for variables, new in zip(state, following):
+                for variable, vector in zip(variables, inner[new]):
+                    variable.set(vector)
         return _read(state) or [[]]
 
     def _loop(self, node: Node, values: _Values, loops: frozenset[object]) -> list[Any]:

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxstencil._base.sizes import ceil_div, round_up
+from jaxstencil._base.sizes import ceil_div, round_up, steps_of
 from jaxstencil._compiler.windows.footprint import runs
 from jaxstencil.lowering.llvm import host
 from jaxstencil.lowering.llvm.builder import I1, I32, I64, Int, Variable, scalar_type
 from jaxstencil.lowering.llvm.memory import Memory
-from jaxstencil.lowering.llvm.order.tile import Geometry, Tile, flat, loops, steps_of
+from jaxstencil.lowering.llvm.order.tile import Geometry, Tile, flat, loops
 
 _FEWEST_KEYS = 1024
 _DIGITS = 256

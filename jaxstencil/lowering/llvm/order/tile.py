@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxstencil._base.sizes import steps_of
 from jaxstencil._compiler.windows.footprint import Footprint
 from jaxstencil.lowering.llvm.builder import Code, Int
 from jaxstencil.lowering.llvm.memory import Memory
@@ -50,10 +50,6 @@ class Tile:
     def rank(self, which: int, cell: Int) -> Int:
         rank = self.ranks[which]
         return cell.code.int(rank) if isinstance(rank, int) else (rank + cell).load_index()
-
-
-def steps_of(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def flat(index: Mapping[int, Any], steps: Sequence[int]) -> Any:

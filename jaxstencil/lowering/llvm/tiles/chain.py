@@ -13,12 +13,15 @@ import jax
 from jaxstencil._compiler.scalar.narrow import Narrower, Range
 from jaxstencil._compiler.scalar.stencil import ScalarKernel, points_of, scalarize_kernel
 from jaxstencil._compiler.windows.passes import Pass
-from jaxstencil._ir.kernel import Kernel, Point, Tap
+from jaxstencil._ir import graph
+from jaxstencil._ir.kernel import Extension, Kernel, Point, Span, Tap, with_spans
 from jaxstencil._ir.program import Node, in_order
 from jaxstencil.lowering.llvm.emit import check_size
 
-_MOST_UNROLLED = 64
-_PER_TRIP = 32
+# The most terms that are unrolled, and the terms in each trip of a loop over more. The later ones
+# are for a body that is otherwise too long for its rows to be taken together.
+_UNROLLINGS = (64, 32), (27, 8), (27, 1)
+_MOST_REPEATED = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +44,15 @@ class Stage:
         return sum(trips(x) for x in in_order(self.scalar.interior_writes) if x.op != "constant")
 
     @functools.cached_property
+    def takes_rows_together(self) -> bool:
+        """Rows share their loads and their weights, and one has work while another waits."""
+        is_plain = [x.op for x in self.scalar.writes] in (["write"], ["write"] * 2)
+        is_whole = all(len(kept) == len(self.kernel.shape) for kept in self.kernel.kept)
+        ops = [node.op for node in in_order(self.scalar.writes) if node.op != "constant"]
+        is_short = len(ops) <= _MOST_REPEATED and "loop" not in ops
+        return is_plain and is_whole and is_short and (len(self.taps) > 2 or "fold" in ops)
+
+    @functools.cached_property
     def taps(self) -> list[Tap]:
         points = points_of(self.scalar.writes)
         return [x.read for x in points if isinstance(x.read, Tap) and x.read.spans]
@@ -50,19 +62,43 @@ class Chain:
     """Of the `arrays` that stages make, it holds just the types."""
 
     def __init__(self, passes: Sequence[Pass], arrays: Sequence[Any]):
-        self.arrays = list(arrays)
+        self.arrays, self._types = list(arrays), arrays
         self.stages: list[Stage] = []
         self._ranges: dict[int, Range | None] = {}
+        # A stage that only shifts an array is left out, and its readers read that.
+        self._shifts: dict[int, tuple[int, Extension, Sequence[Span]]] = {}
         for each in passes:
-            operands = [arrays[i] for i in each.operands]
-            scalar = scalarize_kernel(each.kernel, operands, "llvm", _MOST_UNROLLED, _PER_TRIP)
-            check_size(scalar.writes)
-            shared = range(len(self.arrays), len(self.arrays) + len(scalar.shared))
-            self.arrays += scalar.shared
-            stage = Stage(each.kernel, scalar, (*each.operands, *shared), each.results)
-            self.stages.append(self._narrowed(stage, is_last=each is passes[-1]))
+            stage = self._stage(each)
+            self.arrays += stage.scalar.shared
+            stage = self._narrowed(stage, is_last=each is passes[-1])
+            if each is passes[-1] or not self._is_noted_as_shift(stage):
+                self.stages.append(stage)
         made = {i for stage in self.stages for i in stage.results}
         self.given = sorted({i for stage in self.stages for i in stage.operands} - made)
+
+    def _stage(self, each: Pass) -> Stage:
+        kernel, operands, stages = each.kernel, [self._types[i] for i in each.operands], []
+        widest = max((x.largest_size for x in graph.steps_behind(kernel.body)), default=0)
+        has_choice = widest > _UNROLLINGS[-1][0] and sum(size > 1 for size in kernel.shape) > 1
+        for unrolling in _UNROLLINGS if has_choice else _UNROLLINGS[:1]:
+            scalar = scalarize_kernel(kernel, operands, "llvm", *unrolling)
+            shared = range(len(self.arrays), len(self.arrays) + len(scalar.shared))
+            stages.append(Stage(kernel, scalar, (*each.operands, *shared), each.results))
+            if stages[-1].takes_rows_together:
+                return stages[-1]
+        check_size(stages[0].scalar.writes)
+        return stages[0]
+
+    def _is_noted_as_shift(self, stage: Stage) -> bool:
+        (write, *others), rank = stage.scalar.writes, len(stage.kernel.shape)
+        point = write.args[0].params.get("label")
+        if others or not (isinstance(point, Point) and isinstance(tap := point.read, Tap)):
+            return False
+        source = stage.operands[tap.operand]
+        is_plain = [(x.axis, x.stride) for x in tap.spans] == [(a, 1) for a in range(rank)]
+        if is_plain := is_plain and len(self.arrays[source].shape) == rank:
+            self._shifts[stage.results[0]] = source, stage.kernel.extensions[tap.operand], tap.spans
+        return is_plain
 
     def _narrowed(self, stage: Stage, *, is_last: bool) -> Stage:
         scalar, program = stage.scalar, stage.scalar.program
@@ -73,6 +109,8 @@ class Chain:
             if not (isinstance(point, Point) and isinstance(point.read, Tap)):
                 return node, None
             array = stage.operands[point.read.operand]
+            if array in self._shifts:
+                point = _shifted(point, self._shifts[array][2])
             return program.input(point, self.arrays[array].dtype), self._ranges.get(array)
 
         def narrowed(write: Node) -> Node:
@@ -88,4 +126,15 @@ class Chain:
             self._ranges[array] = narrower.ranges[write.args[0]]
         writes, interior = (list(map(narrowed, x)) for x in (scalar.writes, scalar.interior_writes))
         scalar = dataclasses.replace(scalar, writes=writes, interior_writes=interior)
-        return dataclasses.replace(stage, scalar=scalar)
+        operands, extensions = list(stage.operands), list(stage.kernel.extensions)
+        for k, array in enumerate(stage.operands):
+            if array in self._shifts:
+                operands[k], extensions[k], _ = self._shifts[array]
+        kernel = dataclasses.replace(stage.kernel, extensions=tuple(extensions))
+        return Stage(kernel, scalar, tuple(operands), stage.results)
+
+
+def _shifted(point: Point, by: Sequence[Span]) -> Point:
+    spans = [x._replace(start=x.start + shift.start) for x, shift in zip(point.read.spans, by)]
+    moving = [x._replace(first=x.first + shift.start) for x, shift in zip(point.moving, by)]
+    return Point(with_spans(point.read, spans), point.element, (*moving, *point.moving[-1:]))

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxstencil._base.sizes import round_up
+from jaxstencil._base.sizes import ceil_div, round_up, steps_of
 from jaxstencil._ir.kernel import Point, Tap
 from jaxstencil._ir.program import Counter, Node, Place
 from jaxstencil.lowering import registry
 from jaxstencil.lowering.llvm.boundary import both, has_source, source_index
 from jaxstencil.lowering.llvm.builder import I32, Code, Int
-from jaxstencil.lowering.llvm.emit import emit
+from jaxstencil.lowering.llvm.emit import emit, emit_together
 from jaxstencil.lowering.llvm.invariants import Invariants
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.native import Task
@@ -36,24 +36,18 @@ def run(chain: Chain, layout: Layout) -> list[Any]:
 
     def emit_task(task: Task) -> None:
         code, given = task.code, dict(zip(chain.given, task.operands))
-        slots, scratch = {}, task.scratch + layout.scratch_bytes
+        known, scratch = {}, task.scratch + layout.scratch_bytes
         for stage, each in invariants.items():
             operands = [given.get(i) for i in stage.operands]
             each.store(scratch, lambda x, at=operands: at[x.read.operand] + x.element)  # type: ignore[misc]
-            slots[stage], scratch = scratch, scratch + each.scratch_bytes
+            known[stage] = each.loads(scratch, layout.lanes[stage])
+            scratch += each.scratch_bytes
         results = Results(task, kernel, sweep, scratch)
         with code.loop(*task.share(math.prod(layout.counts.values()), sweep.tasks)) as number:
             place = zip(layout.shape, code.unravel(number, list(layout.counts.values())))
             first = {axis: index * layout.tile[axis] for axis, index in place}
             cells = {a: (layout.shape[a] - i).min(layout.tile[a]) for a, i in first.items()}
-            tile, copied = _Tile(layout, task.scratch, given, first, cells), set()
-            for stage in layout.regions:
-                for buffer in layout.buffers_read(stage):
-                    if buffer.rules is not None and buffer not in copied:
-                        copied.add(buffer)
-                        tile.copy(buffer)
-                known = invariants[stage].loads(slots[stage], layout.lanes[stage])
-                tile.compute(stage, known, results if stage is chain.stages[-1] else None)
+            _Tile(layout, task.scratch, given, task.results, first, cells).sweep(known, results)
 
     arrays = [chain.arrays[i] for i in chain.given]
     return Results.call(emit_task, kernel, sweep, arrays, layout.scratch_bytes + scratch_bytes)
@@ -66,6 +60,7 @@ class _Tile:
     layout: Layout
     scratch: Memory
     given: Mapping[int, Memory]
+    results: Sequence[Memory]
     first: Mapping[int, Int]
     cells: Mapping[int, Int]
 
@@ -78,19 +73,54 @@ class _Tile:
 
     def memory(self, buffer: Buffer, row: Mapping[int, Any]) -> Memory:
         memory = (self.scratch + buffer.start).viewed_as(buffer.dtype)
-        return memory + sum(row[axis] * step for axis, step in buffer.steps.items())
+        for axis, step in buffer.steps.items():
+            index = self.code.int(row[axis])
+            memory += (index.modulo(buffer.ring) if axis == self.layout.down else index) * step
+        return memory
+
+    def sweep(self, known: Mapping[Stage, Mapping[Node, Any]], results: Results) -> None:
+        layout, copied = self.layout, set[Buffer]()
+
+        def copy(buffers: Iterable[Buffer], top: Int | None) -> None:
+            for buffer in buffers:
+                if buffer.rules is not None and buffer not in copied:
+                    copied.add(buffer)
+                    self.copy(buffer, top)
+
+        def step(top: Int | None) -> None:
+            for stage in layout.regions:
+                copy(layout.buffers_read(stage), top)
+                is_last = stage is layout.chain.stages[-1]
+                self.compute(stage, top, known[stage], results if is_last else None)
+
+        if layout.down < 0:
+            return step(None)
+        copy([x for x in layout.copies if layout.down not in x.reaches], None)
+        regions = [*layout.regions.values(), *(x.reaches for x in layout.copies)]
+        reaches = [region[layout.down] for region in regions if layout.down in region]
+        lead = round_up(max(ceil_div(x.high - x.low, x.scale) for x in reaches), layout.step)
+        with self.code.loop(-lead, self.cells[layout.down], layout.step) as top:
+            step(top)
 
     @contextlib.contextmanager
-    def rows(self, reaches: Mapping[int, Reach]) -> Iterator[dict[int, Int]]:
-        """Loops over every axis but that of the vectors, counting from 0."""
+    def rows(
+        self, reaches: Mapping[int, Reach], top: Int | None, together: int = 1
+    ) -> Iterator[dict[int, Int]]:
+        """Loops over every axis but that of the vectors, counting from 0. Down the tile, it takes
+        the rows that are new to the step from `top`. Some taken `together` may be spare."""
+        layout, index = self.layout, {}
         with contextlib.ExitStack() as loops:
-            yield {
-                axis: loops.enter_context(self.code.loop(0, reach.count(self.cells[axis])))
-                for axis, reach in reaches.items()
-                if axis != self.layout.axis
-            }
+            for axis, reach in reaches.items():
+                start, stop, step = 0, reach.count(self.cells[axis]), 1
+                if axis == layout.down:
+                    start, step = reach.count(top), together
+                    stop = stop.min(start + layout.step * reach.scale)
+                    start = start.max(start % step)
+                if axis != layout.axis:
+                    index[axis] = loops.enter_context(self.code.loop(start, stop, step))
+            yield index
 
-    def copy(self, buffer: Buffer) -> None:
+    def copy(self, buffer: Buffer, top: Int | None) -> None:
         assert buffer.rules is not None
         code, axis, shape = (
             self.code,
@@ -98,7 +128,7 @@ class _Tile:
             self.layout.chain.arrays[buffer.array].shape,
         )
         places = dict(zip(buffer.reaches, _places(buffer, self.layout)))
-        with code.loop(0, buffer.planes) as plane, self.rows(buffer.reaches) as row:
+        with code.loop(0, buffer.planes) as plane, self.rows(buffer.reaches, top) as row:
             source, present = self.given[buffer.array] + plane, None
             for other, index in row.items():
                 k, index = places[other], self.start(other, buffer.reaches[other]) + index
@@ -116,27 +146,55 @@ class _Tile:
             )
             line.copy(target, self.start(axis, reach), reach.count(self.cells[axis]), present)
 
-    def compute(self, stage: Stage, known: Mapping[Node, Any], results: Results | None) -> None:
+    def fetch_ahead(
+        self, stage: Stage, cell: Mapping[int, Int], element: Int, together: int
+    ) -> None:
+        """What the next step will copy and write, so that memory is busy while a stage computes."""
+        layout, chain = self.layout, self.layout.chain
+        if layout.down < 0:
+            return
+        last, ahead = chain.stages[-1], layout.step - layout.regions[stage][layout.down].high
+        streams = [
+            (self.given[x.array], chain.arrays[x.array].shape, x.reaches[layout.down].high)
+            for x in layout.copies
+            if [(a, reach.scale) for a, reach in x.reaches.items()]
+            == [(a, 1) for a in layout.shape]
+        ]
+        streams += [(x, aval.shape, 0) for x, aval in zip(self.results, last.kernel.results)]
+        for memory, shape, high in streams:
+            steps = steps_of(shape)
+            if len(shape) == len(last.kernel.shape) and steps[layout.axis] == layout.channels:
+                memory += sum(index * steps[a] for a, index in cell.items()) + element
+                for k in range(together):
+                    (memory + (ahead + high + k) * steps[layout.down]).prefetch()
+
+    def compute(
+        self, stage: Stage, top: Int | None, known: Mapping[Node, Any], results: Results | None
+    ) -> None:
         layout, code, region = self.layout, self.code, self.layout.regions[stage]
         axis, lanes, scalar = layout.axis, layout.lanes[stage], stage.scalar
+        together = layout.step if stage.takes_rows_together else 1
         length = region[axis].count(self.cells[axis]) * layout.channels
         origin = self.start(axis, region[axis]) * layout.channels
-        with self.rows(region) as row:
+        with self.rows(region, top, together) as row:
             cell = {a: self.start(a, region[a]) + index for a, index in row.items()}
             with code.loop(0, length, lanes) as x:
                 vector = _Vector(self, stage, known, results, row, x, cell, origin + x, length - x)
+                if stage is layout.busiest:
+                    self.fetch_ahead(stage, cell, origin + x, together)
                 if scalar.writes == scalar.interior_writes:
-                    vector.emit(scalar.writes)
+                    vector.emit(scalar.writes, together)
                 else:
                     low, high = (end * layout.channels for end in scalar.interior[axis])
                     inside = (origin + x >= low) & (origin + x <= high - lanes)
                     for a, index in cell.items():
-                        inside &= (index >= scalar.interior[a][0]) & (index < scalar.interior[a][1])
+                        low, high = scalar.interior[a]
+                        inside &= (index >= low) & (index <= high - together ** (a == layout.down))
                     with code.if_else(inside.value, likely=True) as (interior, border):
                         with interior:
-                            vector.emit(scalar.interior_writes)
+                            vector.emit(scalar.interior_writes, together)
                         with border:
-                            vector.emit(scalar.writes)
+                            vector.emit(scalar.writes, together)
             if results is not None:
                 results.finish_row(cell)
 
@@ -192,7 +250,7 @@ class _Line:
 @dataclasses.dataclass(frozen=True)
 class _Vector:
     """It is at `row` and `x` in its stage's part of the tile, and at `cell` and `element` in the
-    stage's domain. `left` elements remain of its row."""
+    stage's domain, or else some rows `below` that. `left` elements remain of its row."""
 
     tile: _Tile
     stage: Stage
@@ -203,60 +261,76 @@ class _Vector:
     cell: dict[int, Int]
     element: Int
     left: Int
+    below: int = 0
     counts: dict[Counter, Int] = dataclasses.field(default_factory=dict)
 
-    def emit(self, writes: Sequence[Node]) -> None:
-        code, lanes = self.tile.code, self.tile.layout.lanes[self.stage]
-        mask = code.lanes_between(None, self.left, lanes)
-        writing: contextlib.AbstractContextManager[Callable[[int, Any, Any], None]] = (
-            self.results.writing(self.cell, self.element, mask, self.left >= lanes)
-            if self.results
-            else contextlib.nullcontext(self._keep)
-        )
-        with writing as write:
-            emit(
-                code,
-                lanes,
-                writes,
-                lambda node: self._load(node.params["label"], lanes),
-                active=mask.value,
-                known=self.known,
-                write=lambda x, value: write(
-                    x.params["result"], self._at(x.params["label"]), value
-                ),
-                counts=self.counts,
-            )
+    @property
+    def lanes(self) -> int:
+        return self.tile.layout.lanes[self.stage]
 
-    def _keep(self, result: int, _: Any, vector: Any) -> None:
-        if buffer := self.tile.layout.written.get(self.stage.results[result]):
-            (self.tile.memory(buffer, self.row) + self.x).store(vector)
+    def emit(self, writes: Sequence[Node], together: int) -> None:
+        """With the vectors under it, that makes `together`."""
+        code, down = self.tile.code, self.tile.layout.down
+        mask = code.lanes_between(None, self.left, self.lanes)
+        if together == 1:
+            with self._writing(mask) as write:
+                options = {"known": self.known, "write": write, "counts": self.counts}
+                emit(code, self.lanes, writes, self._load, active=mask.value, **options)  # type: ignore[arg-type]
+            return
+        vectors = [dataclasses.replace(self, below=k) for k in range(together)]
+        loads, outputs = [x._load for x in vectors], [x.args[0] for x in writes]
+        values = emit_together(
+            code, self.lanes, outputs, loads, known=self.known, counts=self.counts
+        )
+        for k, (vector, own) in enumerate(zip(vectors, zip(*values))):
+            is_wanted = self.row[down] + k < self.tile.cells[down]
+            guard = code.when(is_wanted) if self.results and k else contextlib.nullcontext()
+            with guard, vector._writing(mask) as write:
+                for node, value in zip(writes, own):
+                    write(node, value)
+
+    @contextlib.contextmanager
+    def _writing(self, mask: Int) -> Iterator[Callable[[Node, Any], None]]:
+        if self.results is None:
+            yield self._keep
+            return
+        cell, is_whole = self._lowered(self.cell), self.left >= self.lanes
+        with self.results.writing(cell, self.element, mask, is_whole) as write:
+            yield lambda x, value: write(x.params["result"], self._at(x.params["label"]), value)
+
+    def _lowered(self, index: Mapping[int, Int]) -> dict[int, Int]:
+        return {a: i + self.below * (a == self.tile.layout.down) for a, i in index.items()}
+
+    def _keep(self, write: Node, vector: Any) -> None:
+        if buffer := self.tile.layout.written.get(self.stage.results[write.params["result"]]):
+            (self.tile.memory(buffer, self._lowered(self.row)) + self.x).store(vector)
 
     def _at(self, place: Place) -> Any:
         table = lambda: self.tile.given[self.stage.operands[len(self.stage.kernel.extensions)]]
         return place.at(self.counts, lambda entry: (table() + entry).load_index())
 
-    def _load(self, label: Point | Place, lanes: int) -> Any:
-        code, layout = self.tile.code, self.tile.layout
+    def _load(self, node: Node) -> Any:
+        code, layout, lanes = self.tile.code, self.tile.layout, self.lanes
+        label: Point | Place = node.params["label"]
         if isinstance(label, Place):
             return code.splat(code.trunc(code.int(self._at(label)).value, I32), lanes)
         read, (*offsets, element) = label.read, map(self._at, label.places)
         if not isinstance(read, Tap):
             sweep = dataclasses.replace(layout.sweep, lanes=lanes)
-            return index_read(sweep, read, offsets[0], self.cell, self.element)
+            return index_read(sweep, read, offsets[0], self._lowered(self.cell), self.element)
         if not read.spans:
             return (self.tile.given[self.stage.operands[read.operand]] + element).load(
                 lanes, step=0
             )
         buffer, region = layout.reads[self.stage, read], layout.regions[self.stage]
-        memory, shift, step = self.tile.memory(buffer, dict.fromkeys(buffer.steps, 0)), 0, 0
+        row, shift, step = {}, element * buffer.plane, 0
         for span, offset in zip(read.spans, offsets):
             if span.axis not in region:
                 continue
             offset += region[span.axis].low * span.stride - buffer.reaches[span.axis].low
             if span.axis == layout.axis:
-                memory, step = memory + self.x * span.stride, span.stride
-                shift += offset * layout.channels
+                shift, step = self.x * span.stride + (offset * layout.channels + shift), span.stride
             else:
-                memory += self.row[span.axis] * (span.stride * buffer.steps[span.axis])
-                shift += offset * buffer.steps[span.axis]
-        return (memory + (shift + element * buffer.plane)).load(lanes, step=step)
+                offset += self.below * span.stride * (span.axis == layout.down)
+                row[span.axis] = self.row[span.axis] * span.stride + offset
+        return (self.tile.memory(buffer, row) + shift).load(lanes, step=step)

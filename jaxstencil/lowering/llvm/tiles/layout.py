@@ -23,6 +23,7 @@ _COST_OF_TILE = 200
 _PENALTY_BEYOND_CACHE = 1.6
 _WORK_FOR_THREADS = 1 << 17
 _ALWAYS_COPIED = 1 << 16
+_ROWS_TOGETHER = 4
 
 
 class TooSparse(Unsupported):
@@ -51,7 +52,8 @@ class Reach(NamedTuple):
 class Buffer:
     """Part of an array. It has a plane for each trailing element, and vectors run along its rows.
 
-    `rules` are None if a stage fills it, and it is not a copy.
+    `rules` are None if a stage fills it, and it is not a copy. `ring` is the number of rows that it
+    keeps along the axis that the stages go down.
     """
 
     array: int
@@ -59,6 +61,7 @@ class Buffer:
     planes: int
     reaches: dict[int, Reach]
     rules: Extension | None
+    ring: int = 0
     start: int = 0
     plane: int = 0
     steps: dict[int, int] = dataclasses.field(default_factory=dict)
@@ -78,6 +81,9 @@ class Layout:
         self.reads: dict[tuple[Stage, Tap], Buffer] = {}
         self.written: dict[int, Buffer] = {}
         self._find_regions()
+        self.down, self.step = self._direction()
+        self._size_rings()
+        self.busiest = max(self.regions, key=lambda stage: stage.operations)
         self.tile = self._best_tile()
         self.counts = {a: ceil_div(size, self.tile[a]) for a, size in self.shape.items()}
         self.scratch_bytes = self._place(self.tile)
@@ -122,7 +128,32 @@ class Layout:
                 buffer.reaches = _union([buffer.reaches, reaches])
                 self.reads[stage, tap] = buffer
         self.regions = {stage: self.regions[stage] for stage in stages if stage in self.regions}
-        self._copies = list(copies.values())
+        self.copies = list(copies.values())
+
+    def _direction(self) -> tuple[int, int]:
+        """The axis with the widest halo but that of the vectors, or -1, and the rows in a step."""
+        regions = [*self.regions.values(), *(copy.reaches for copy in self.copies)]
+        halo = lambda a: max(x[a].high - x[a].low for x in regions if a in x)
+        axes = [a for a, size in self.shape.items() if a != self.axis and size > 1]
+        down = max(axes, key=lambda a: (halo(a), self.shape[a]), default=-1)
+        is_grouped = any(stage.takes_rows_together for stage in self.regions)
+        return down, _ROWS_TOGETHER if is_grouped and self.shape.get(down, 0) >= 8 else 1
+
+    def _size_rings(self) -> None:
+        for (stage, tap), buffer in self.reads.items():
+            for span in (span for span in tap.spans if span.axis == self.down):
+                own, reader = buffer.reaches[self.down], self.regions[stage][self.down]
+                oldest = (reader.high - reader.scale + 1) * span.stride + span.reach[0]
+                rows = (self.step - 1) * own.scale + own.high - oldest + 1
+                buffer.ring = max(buffer.ring, rows, self.step * own.scale)
+                # A loop that moves from row to row takes a remainder on each trip.
+                if span.size and stage.takes_rows_together:
+                    buffer.ring = 1 << (buffer.ring - 1).bit_length()
+
+    def _outlives_step(self, buffer: Buffer) -> bool:
+        if self.down not in buffer.reaches:
+            return self.down >= 0
+        return buffer.ring > self.step * buffer.reaches[self.down].scale
 
     def _best_tile(self) -> dict[int, int]:
         """The best on the way to the whole domain, doubling the side that gains most."""
@@ -152,7 +183,7 @@ class Layout:
             for taps in stage.kernel.taps
             for tap in taps
         )
-        for buffer in self._copies:
+        for buffer in self.copies:
             copied = math.prod(reach.count(tile[axis]) for axis, reach in buffer.reaches.items())
             if copied > max(_ALWAYS_COPIED, 2 * read):
                 raise TooSparse
@@ -172,7 +203,7 @@ class Layout:
         for stage, region in self.regions.items():
             vectors = ceil_div(self._row_length(region, tile), self.lanes[stage])
             work += self._rows(region, tile) * (vectors * stage.operations + _COST_OF_ROW)
-        for copy in self._copies:
+        for copy in self.copies:
             lines = ceil_div(self._row_length(copy.reaches, tile) * copy.dtype.itemsize, 64)
             work += copy.planes * self._rows(copy.reaches, tile) * (4 * lines + _COST_OF_FAR_ROW)
         return work
@@ -190,10 +221,15 @@ class Layout:
         last_readers = {x: stage for stage in self.regions for x in self.buffers_read(stage)}
         taken: dict[Buffer, tuple[int, int]] = {}
         most = 0
+        for buffer in filter(self._outlives_step, list(last_readers)):
+            buffer.start, most = most, most + self._shaped(buffer, tile)
+            del last_readers[buffer]
+        kept = most
         for stage in self.regions:
             written = [self.written[i] for i in stage.results if i in self.written]
-            for buffer in [x for x in self.buffers_read(stage) if x not in taken] + written:
-                size, buffer.start = self._shaped(buffer, tile), 0
+            used = [*self.buffers_read(stage), *written]
+            for buffer in [x for x in used if x in last_readers and x not in taken]:
+                size, buffer.start = self._shaped(buffer, tile), kept
                 for start, stop in sorted(taken.values()):
                     if buffer.start + size > start:
                         buffer.start = max(buffer.start, stop)
@@ -212,7 +248,8 @@ class Layout:
             size = (row | 64) // itemsize
         for axis, reach in reversed(buffer.reaches.items()):
             if axis != self.axis:
-                buffer.steps[axis], size = size, size * reach.count(tile[axis])
+                rows = buffer.ring if axis == self.down else reach.count(tile[axis])
+                buffer.steps[axis], size = size, size * rows
         buffer.plane = size
         return round_up(size * buffer.planes * itemsize, 64)
 
