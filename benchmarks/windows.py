@@ -129,11 +129,15 @@ def slopes(a):
     return smoothed(lambda k: a[k, 1] - a[k, -1]), smoothed(lambda k: a[1, k] - a[-1, k])
 
 
+def response(x, y):
+    x, y = x[-1:2, -1:2], y[-1:2, -1:2]
+    xx, yy, xy = (x * x).sum(), (y * y).sum(), (x * y).sum()
+    return xx * yy - xy * xy - 0.04 * (xx + yy) ** 2
+
+
 @jaxstencil.fuse
 def corners(image):
-    x, y = stencil(slopes, boundary="edge")(image)
-    xx, yy, xy = map(stencil(lambda a: a[-1:2, -1:2].sum(), boundary="edge"), (x * x, y * y, x * y))
-    return xx * yy - xy * xy - 0.04 * (xx + yy) ** 2
+    return stencil(response, boundary="edge")(*stencil(slopes, boundary="edge")(image))
 
 
 def halide_corners(rows):

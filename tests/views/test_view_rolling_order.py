@@ -69,13 +69,13 @@ def test_a_long_median_and_its_gradient():
 
 
 def test_correlation_survives_a_large_mean():
-    x, y = (1000 + np.random.default_rng(0).normal(size=(2, 3000)) * 0.01).astype("f")
+    x, y = (1000 + np.random.default_rng(0).normal(size=(2, 3000)) * 0.1).astype("f")
     y[500:700] = 1000.1
     windows = np.lib.stride_tricks.sliding_window_view(np.float64([x, y]), 50, 1)
     centred = windows - windows.mean(-1, keepdims=True)
     with np.errstate(invalid="ignore"):
         wanted = centred.prod(0).sum(-1) / np.sqrt((centred**2).sum(-1).prod(0))
-    np.testing.assert_allclose(rolling.corr(x, y, 50)[49:], wanted, atol=1e-4)
+    np.testing.assert_allclose(rolling.corr(x, y, 50)[49:], wanted, atol=1e-5)
 
 
 def test_the_gradient_of_a_correlation_skips_gaps(x64):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from jaxstencil._ir.kernel import Kernel, Reader, Span, Within
 Select = Callable[[Any, Footprint, Sequence[Any], bool], list[Any]]
 # Traces the value of a reduction at one cell.
 _Result = Callable[["Cell"], Any]
+_MOST_SPREADS_TOGETHER = 3
 
 
 def in_passes(
@@ -75,6 +77,7 @@ class Splitter:
         self.kernel, self.found, self.plain = recogniser.kernel, recogniser.found, recogniser.plain
         self.cells, self.select, self.note = self.kernel.shape, select, note
         self.passes = Passes(arrays, self.kernel.extensions, run)
+        self._originals = {new: old for old, new in reversed(self.plain.items())}
         self.traced: dict[Value, _Result] = {}
         # For a reduction in a cell that may be discarded, whether it is not.
         self.lives: dict[Value, Value] = {}
@@ -83,22 +86,25 @@ class Splitter:
     def results(self) -> list[Any]:
         if not self.found:
             return self.passes.only(self.kernel)
-        originals = {new: old for old, new in reversed(self.plain.items())}
         rules: dict[type, Callable[..., _Result]] = {
             nodes.Total: self.total,
-            nodes.Spread: self._spread,
             nodes.Extremum: self._extremum,
             nodes.Location: self._location,
         }
         for value, node in self.found.items():
-            self._live = self.live_of(originals[value])
+            self._live = self.live_of(self._originals[value])
             if self._live is not None:
                 self.lives[value] = self._live
-            if not isinstance(node, nodes.Ranks):
+            if isinstance(node, nodes.Spread):
+                if value not in self.traced:
+                    group = self._merged_with(value)
+                    spreads: list[Any] = [self.found[x] for x in group]
+                    self.traced.update(zip(group, self._spreads(spreads, value.aval.dtype)))
+            elif not isinstance(node, nodes.Ranks):
                 self.traced[value] = rules[type(node)](node, value.aval.dtype)
             elif value is (picks := [x for x in node.picks if x in self.found])[-1]:
                 self.traced.update(self._ranks(node, picks))
-        self.traced.update({originals[value]: rule for value, rule in self.traced.items()})
+        self.traced.update({self._originals[value]: rule for value, rule in self.traced.items()})
         rest = lambda read: Cell(self, read).values(self.kernel.body)
         return self.passes.computed(self.passes.add(self.cells, rest, self.kernel.kept))
 
@@ -207,29 +213,47 @@ class Splitter:
             )
         return values.sum(dtype=values.dtype)
 
-    def _spread(self, node: nodes.Spread, dtype: np.dtype) -> _Result:
+    def _spreads(self, group: Sequence[nodes.Spread], dtype: np.dtype) -> list[_Result]:
+        reads = {pick: point for node in group for pick, point in node.reads.items()}
+        first = dataclasses.replace(group[0], reads=reads)
+        gates, footprint = list(dict.fromkeys(first.gates)), first.footprint
+        fields = list(dict.fromkeys(field for node in group for field, _ in node.variables))
+        pairs = [(fields.index(x.variables[0][0]), fields.index(x.variables[-1][0])) for x in group]
+
         def alone(term: Callable[[Term], Any]) -> list[Any]:
-            summary = [np.zeros((), dtype)]
-            for field, _ in node.variables:
-                value = _gated(node.gates, term, term(field))
+            summary = [np.zeros((), dtype)] * len(group)
+            for field in fields:
+                value = _gated(gates, term, term(field))
                 summary += [pivot := lax.stop_gradient(value), value - pivot]
-            return summary + [_gated(node.gates, term, np.ones((), dtype))] * bool(node.gates)
+            return summary + [_gated(gates, term, np.ones((), dtype))] * bool(gates)
 
-        self.note(f"spread of {node.footprint}, by merging")
-        statistic = summaries.Comoment(bool(node.gates))
-        merged = self.merged(node.footprint, statistic, self.fields(node, alone))
+        self.note(f"spread of {footprint}, by merging")
+        statistic = summaries.Comoment(pairs, bool(gates))
+        merged = self.merged(footprint, statistic, self.fields(first, alone))
 
-        def about_centres(cell: Cell) -> Any:
-            products, *parts = merged(cell)
-            count = parts.pop() if node.gates else np.asarray(node.footprint.count, dtype)
-            gaps = [
-                jnp.where(count > 0, pivot - cell.element(centre), 0)
-                + total / jnp.maximum(count, 1)
-                for pivot, total, (_, centre) in zip(parts[::2], parts[1::2], node.variables)
-            ]
-            return products + count * gaps[0] * gaps[-1]
+        def about_centres(k: int, cell: Cell) -> Any:
+            summary, gaps = merged(cell), []
+            count = summary[-1] if gates else np.asarray(footprint.count, dtype)
+            for field, centre in group[k].variables:
+                pivot, total, *_ = summary[len(group) + 2 * fields.index(field) :]
+                gap = jnp.where(count > 0, pivot - cell.element(centre), 0)
+                gaps.append(gap + total / jnp.maximum(count, 1))
+            return summary[k] + count * gaps[0] * gaps[-1]
 
-        return about_centres
+        return [functools.partial(about_centres, k) for k in range(len(group))]
+
+    def _merged_with(self, value: Value) -> list[Value]:
+        """The spreads that count the same cells, and so share their pivots and their counts."""
+
+        def kind(value: Value) -> Any:
+            if not isinstance(node := self.found[value], nodes.Spread):
+                return None
+            footprint, live = node.footprint, self.live_of(self._originals[value])
+            cells = footprint.mask.shape, footprint.mask.tobytes(), footprint.spacings
+            return value.aval.dtype, set(node.gates), cells, footprint.strides, live
+
+        alike = [x for x in self.found if x not in self.traced and kind(x) == kind(value)]
+        return alike[:_MOST_SPREADS_TOGETHER]
 
     def _extremum(self, node: nodes.Extremum, dtype: np.dtype) -> _Result:
         self.note(f"{'maximum' if node.is_max else 'minimum'} of {node.footprint}, by merging")

@@ -84,13 +84,14 @@ class First(Extreme):
 
 @dataclasses.dataclass(frozen=True)
 class Comoment:
-    """The sum of products about the means, of one variable with itself or of two.
+    """The sums of products about the means, for some `pairs` of variables.
 
     Each variable then has a pivot, which is one of its values, and the sum of differences from
     that. So a large mean cancels exactly before anything is rounded. If some cells may not count,
     the number that do comes last.
     """
 
+    pairs: Sequence[tuple[int, int]]
     is_counted: bool
     may_overlap = False
 
@@ -100,12 +101,16 @@ class Comoment:
     def _of_two(self, a: Part, b: Part) -> Part:
         m, n = (x.summary[-1] if self.is_counted else float(x.cells) for x in (a, b))
         gaps, variables = [], []
-        for k in range(1, len(a.summary) - self.is_counted, 2):
+        for k in range(len(self.pairs), len(a.summary) - self.is_counted, 2):
             (a_pivot, a_total), (b_pivot, b_total) = a.summary[k : k + 2], b.summary[k : k + 2]
             pivot = jnp.where(m > 0, a_pivot, b_pivot) if self.is_counted else a_pivot
+            added = b_total + n * (b_pivot - pivot)
             # The distance between the two means, times both counts.
-            gaps.append((b_pivot - pivot) * (m * n) + (b_total * m - a_total * n))
-            variables += [pivot, a_total + b_total + n * (b_pivot - pivot)]
+            gaps.append(added * m - a_total * n)
+            variables += [pivot, a_total + added]
         weight = 1 / (jnp.maximum(m * n * (m + n), 1) if self.is_counted else m * n * (m + n))
-        products = a.summary[0] + b.summary[0] + gaps[0] * (gaps[-1] * weight)
-        return Part([products, *variables, *[m + n] * self.is_counted], a.cells + b.cells, a.start)
+        products = [
+            a.summary[k] + b.summary[k] + gaps[i] * (gaps[j] * weight)
+            for k, (i, j) in enumerate(self.pairs)
+        ]
+        return Part([*products, *variables, *[m + n] * self.is_counted], a.cells + b.cells, a.start)
