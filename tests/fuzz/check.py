@@ -33,6 +33,7 @@ FAMILIES = {
     "masked": (loops.masked, 7, FLOATS),
     "recurrence": (loops.recurrence, 10, FLOATS * 5 + INTEGERS),
     "signal": (loops.signal, 2, FLOATS),
+    "wide stencil": (functools.partial(stencils.stencil, wide=True), 3, FLOATS * 3 + NARROW),
 }
 _DEPTHS = [0.52, 0.32, 0.115, 0.035, 0.01]
 _LAYERS = ["jit", "checkpoint", "fuse", "masked", "scan", "scan", *["vmap", "jvp", "grad"] * 3]

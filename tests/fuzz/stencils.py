@@ -35,7 +35,7 @@ class Stencil:
     extra: str | None
 
     @classmethod
-    def random(cls, dice, ndim, windows, dtype, plain=False):
+    def random(cls, dice, ndim, windows, dtype, plain=False, wide=False):
         """A `plain` one returns a single array, of its input's shape."""
         axes = tuple(map(int, dice.permutation(ndim)[: dice.pick(ndim, dice.between(1, ndim))]))
         axes = axes if dice.chance(0.4) else tuple(sorted(axes))
@@ -45,6 +45,10 @@ class Stencil:
             if dice.chance(0.25):
                 axis, step = dice.between(0, len(axes) - 1), dice.pick(1, 1, 2, -1)
                 index[axis] = slice(index[axis], index[axis] + step * dice.between(1, 3), step)
+            if wide and dice.chance(0.7):
+                least = round(26 ** (1 / len(axes)))
+                sides = [dice.between(least, least * 3 // 2 + 1) for _ in axes]
+                index = [slice(low := dice.between(-n, 1), low + n, 1) for n in sides]
             return dice.between(0, windows - 1), tuple(index), dice.pick(*REDUCTIONS)
 
         reads = [read() for _ in range(dice.between(1, 3))]
@@ -148,10 +152,10 @@ class Stencil:
         return results
 
 
-def stencil(dice, dtype):
+def stencil(dice, dtype, wide=False):
     shape, windows = dice.shape(dice.pick(1, 2, 2, 2, 3)), dice.pick(1, 1, 2)
     spare = dice.pick(0, 0, 2)
-    drawn = Stencil.random(dice, len(shape), windows, dtype)
+    drawn = Stencil.random(dice, len(shape), windows, dtype, wide=wide)
     shapes = [shape, tuple(n + spare * (a in drawn.axes) for a, n in enumerate(shape))][:windows]
     return Program(
         f"{drawn} on {shapes}",

@@ -55,7 +55,8 @@ def calls(draw, name):
     }
     if "footprint" in accepted and draw(st.booleans()):
         options["footprint"] = footprint
-        if draw(st.booleans()):
+        # SciPy compares unsigned values after they have wrapped.
+        if dtype.kind != "u" and draw(st.booleans()):
             options["structure"] = (2 * weights).round()
     else:
         options["size"] = each(sizes)

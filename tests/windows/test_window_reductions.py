@@ -153,3 +153,17 @@ def test_under_vmap(backend):
     x, ours = with_ties((2, *SQUARE.shape), "f"), SQUARE.ours(["median", "min"], backend)
     for name, results in zip(["median", "min"], jax.vmap(ours)(x)):
         assert np.array_equal(results, [SQUARE.expected(name, each) for each in x])
+
+
+@pytest.mark.parametrize(
+    "shape, options", [((301, 2100), {}), ((41, 30, 150), {"stride": (2, 1, 1), "axes": (1, 0, 2)})]
+)
+def test_passes_across_tiles(shape, options):
+    def kernel(a):
+        cells = a[(slice(-4, 7), slice(-2, 3), 0)[: len(shape)]]
+        return cells.sum() + a.position[0], (cells > a[(0,) * len(shape)]).sum() + cells.max()
+
+    x = with_ties(shape, "i4")
+    ours, notes = run_noted(stencil(kernel, cval=7, **options, backend="llvm"), x)
+    assert "passes over tiles" in notes[-1] and not notes[-1].endswith(" 1 task")
+    assert_close(ours, stencil(kernel, cval=7, **options, backend="xla")(x), 0)
