@@ -87,3 +87,14 @@ def test_a_patch_as_the_result(any_backend):
     x = noise(90)
     patches = stencil(lambda a: a[0:70] - a[0], boundary="valid", backend=any_backend)(x)
     assert np.array_equal(patches, np.lib.stride_tricks.sliding_window_view(x, 70) - x[:21, None])
+
+
+@pytest.mark.parametrize(
+    "backend", ["llvm", pytest.param("triton_interpreter", marks=pytest.mark.triton)]
+)
+def test_a_histogram_of_each_window(backend):
+    x = (noise(100) * 12).astype("u1")
+    mode = lambda a: jnp.bincount(a[0:70], length=15).argmax()
+    windows = np.lib.stride_tricks.sliding_window_view(x, 70)
+    expected = [np.bincount(window)[:15].argmax() for window in windows]
+    assert stencil(mode, boundary="valid", backend=backend)(x).tolist() == expected

@@ -167,3 +167,9 @@ def test_passes_across_tiles(shape, options):
     ours, notes = run_noted(stencil(kernel, cval=7, **options, backend="llvm"), x)
     assert "passes over tiles" in notes[-1] and not notes[-1].endswith(" 1 task")
     assert_close(ours, stencil(kernel, cval=7, **options, backend="xla")(x), 0)
+
+
+def test_a_disc_of_many_runs():
+    disc = Problem((9, 12), (0, 1), (range(-34, 35),) * 2, "wrap", holes=0)
+    notes = check_values(disc, ["sum", "min"], noise(9, 12), "llvm")
+    assert "sum of 3" in notes and "minimum of 3" in notes

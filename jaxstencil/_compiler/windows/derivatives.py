@@ -28,6 +28,8 @@ from jaxstencil._transforms import derive
 # Up to these sizes, the derivative of the kernel as it stands is quicker than more passes.
 _MOST_MERGED_WHOLE = 32
 _MOST_SORTED_WHOLE = 9
+# The derivatives of the passes for a footprint of more runs take many seconds to compile.
+_MOST_PIECES = 4
 _LINEAR = {"and", "convert_element_type", "neg", "not", "select_n"}
 
 
@@ -38,12 +40,23 @@ def differentiable(
 ) -> Callable[[Sequence[Any]], list[Any]] | None:
     """The kernel as a function of its operands, or None if it is best derived as it stands."""
     recogniser = Recogniser(kernel)
+    recogniser.found = {
+        value: node
+        for value, node in recogniser.found.items()
+        if node.footprint.pieces <= _MOST_PIECES
+        or not isinstance(node, nodes.Spread | nodes.Extremum)
+    }
     moving = derive.depending_on(list(recogniser.found), set(perturbed))
     if not any(_is_dear(value, node, moving) for value, node in recogniser.found.items()):
         return None
     run = one_by_one(apply)
     select = lambda keys, footprint, ranks, _: _indices(run, keys, footprint, ranks)
-    return lambda arrays: _Differentiable(recogniser, arrays, run, select, lambda _: None).results()
+
+    def results(arrays: Sequence[Any]) -> list[Any]:
+        passes = Passes(arrays, kernel.extensions, run)
+        return _Differentiable(recogniser, passes, select, lambda _: None).results()
+
+    return results
 
 
 def _is_dear(value: Value, node: nodes.Reduction, moving: set[Value]) -> bool:

@@ -60,6 +60,11 @@ class Footprint:
     def axes(self) -> list[int]:
         return [axis for axis, size in enumerate(self.terms.shape) if size > 1]
 
+    @functools.cached_property
+    def pieces(self) -> int:
+        """One for a box, and otherwise the number of its runs."""
+        return 1 if self.is_box else len(runs(self.mask, self.axes[0])[1])
+
     def where(self, is_kept: np.ndarray) -> Footprint:
         """`is_kept` has an entry for each term."""
         return dataclasses.replace(self, terms=np.where(is_kept[self.terms], self.terms, -1))

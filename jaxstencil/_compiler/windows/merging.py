@@ -6,20 +6,22 @@ four cover 4,096. Each is a small stencil, in which no cell waits for another.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._compiler.windows.footprint import Footprint, runs
 from jaxstencil._compiler.windows.passes import Passes, shifted
-from jaxstencil._compiler.windows.summaries import Part, Statistic
+from jaxstencil._compiler.windows.summaries import Extreme, Part, Statistic, Sum
 from jaxstencil._ir.kernel import Reader
 
 _MOST_LOADS = 32
+_MOST_UNROLLED = 128
 # A pass costs as much as this many merges of one value.
 _COST_OF_PASS = 4
 
@@ -45,7 +47,7 @@ class Merger:
 
     def summaries(self, fields: Sequence[int]) -> Sequence[int]:
         """`fields` summarise each element alone."""
-        boxes = _Boxes(fields, (1,) * self.rank, 1)
+        boxes = _Boxes(tuple(fields), (1,) * self.rank, 1)
         if not self.footprint.is_box:
             return self._by_runs(boxes).arrays
         for axis in self.footprint.axes:
@@ -76,12 +78,33 @@ class Merger:
         for start, length in zip(starts, lengths.tolist()):
             for size, k in _cover(length, self.statistic.may_overlap):
                 pieces.append((levels[size], tuple(np.add(start, self._along(axis, k)).tolist())))
+        if len(pieces) > _MOST_UNROLLED and self.passes.has_loops and len(unit.arrays) == 1:
+            return self._looped(pieces)
         most = max(2, _MOST_LOADS // len(unit.arrays))
         while True:
             total = self._merged(pieces[:most], self.footprint.terms.shape)
             if len(pieces) <= most:
                 return total
             pieces[:most] = [(total, (0,) * self.rank)]
+
+    def _looped(self, pieces: Sequence[_Piece]) -> _Boxes:
+        """For a statistic of one value, which can merge a line of summaries."""
+        footprint, statistic = self.footprint, cast(Sum | Extreme, self.statistic)
+
+        def body(read: Reader) -> Sequence[Any]:
+            parts = []
+            for box in dict.fromkeys(box for box, _ in pieces):
+                indices = np.array([index for each, index in pieces if each is box])
+                reach = np.zeros(indices.max(0) + 1, int)
+                starts = dataclasses.replace(footprint, terms=reach)
+                summaries = read(starts.box(box.arrays[0], starts.axes)).ravel()
+                line = summaries[np.ravel_multi_index(indices.T, reach.shape)]
+                parts.append(Part([statistic.of_line(line)], 0, ()))
+            return statistic.merged(parts)
+
+        shape = footprint.terms.shape
+        arrays = self.passes.add(footprint.field_shape(self.cells, shape), body)
+        return _Boxes(arrays, shape, footprint.count)
 
     def _merged(self, pieces: Sequence[_Piece], shape: tuple[int, ...]) -> _Boxes:
         def body(read: Reader) -> Sequence[Any]:

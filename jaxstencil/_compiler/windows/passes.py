@@ -32,9 +32,20 @@ Run = Callable[[Sequence[Pass], Sequence[Any]], list[Any]]
 
 
 class Passes:
-    """Collects passes, and runs those behind a result when that is asked for."""
+    """Collects passes, and runs those behind a result when that is asked for.
 
-    def __init__(self, arrays: Sequence[Any], extensions: Sequence[Extension], run: Run):
+    If `run` `has_loops`, it reads only those cells of a window that a reduction takes.
+    """
+
+    def __init__(
+        self,
+        arrays: Sequence[Any],
+        extensions: Sequence[Extension],
+        run: Run,
+        *,
+        has_loops: bool = False,
+    ):
+        self.has_loops = has_loops
         self.arrays, self._extensions, self._run = list(arrays), list(extensions), run
         self._makers: dict[int, Pass] = {}
 

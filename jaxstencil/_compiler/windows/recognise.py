@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxstencil._base.sizes import any_symbolic
 from jaxstencil._compiler.windows import nodes, weighing
-from jaxstencil._compiler.windows.footprint import Footprint, runs
+from jaxstencil._compiler.windows.footprint import Footprint
 from jaxstencil._compiler.windows.terms import NoAlgorithm, Product, Window, is_bare, is_scalar
 from jaxstencil._ir import elements, graph, movement
 from jaxstencil._ir.elements import Applied, Picked, Term
@@ -27,7 +27,9 @@ _LEAST_SORTED = 9
 # A network sorts this many values at each cell about as fast as ranks can be kept up to date.
 _MOST_SORTED_WHOLE = 32
 _MOST_PICKS = 8
-_MOST_RUNS = 2048
+_MOST_RUNS = 4096
+# Its merges are unrolled, and take seconds to compile for more.
+_MOST_RUNS_OF_SPREAD = 32
 _MOST_REDUCTIONS = 48
 
 _SUMS = ("reduce_sum", "dot_general")
@@ -108,10 +110,8 @@ class Recogniser:
         shape, count = self.kernel.shape, footprint.count
         if count < least_overlap * math.prod(footprint.strides):
             return False
-        if not footprint.is_box:
-            pieces = len(runs(footprint.mask, footprint.axes[0])[1])
-            if pieces > min(_MOST_RUNS, count // 4):
-                return False
+        if footprint.pieces > min(_MOST_RUNS, count // 4):
+            return False
         return count * math.prod(shape) >= 2 * math.prod(footprint.field_shape(shape))
 
     def _terms(self, step: Step) -> tuple[list[Term], bool]:
@@ -194,6 +194,8 @@ class Recogniser:
 
     def _spread(self, product: Product) -> nodes.Spread:
         if len(product.centred) != 2 or product.fields or product.weights or product.divisors:
+            raise NoAlgorithm
+        if product.window.footprint.pieces > _MOST_RUNS_OF_SPREAD:
             raise NoAlgorithm
         # About a mean, an infinity gives NaN, as it does here. About another centre it may not.
         for _, centre in product.centred:

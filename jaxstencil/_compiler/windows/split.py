@@ -35,9 +35,16 @@ _MOST_SPREADS_TOGETHER = 3
 
 
 def in_passes(
-    kernel: Kernel, arrays: Sequence[Any], run: Run, select: Select, note: Callable[[str], None]
+    kernel: Kernel,
+    arrays: Sequence[Any],
+    run: Run,
+    select: Select,
+    note: Callable[[str], None],
+    *,
+    has_loops: bool,
 ) -> list[Any]:
-    return Splitter(Recogniser(opened(kernel)), arrays, run, select, note).results()
+    passes = Passes(arrays, kernel.extensions, run, has_loops=has_loops)
+    return Splitter(Recogniser(opened(kernel)), passes, select, note).results()
 
 
 class Cell:
@@ -67,16 +74,11 @@ class Splitter:
     """For the values alone. Subclasses replace the algorithms that have no derivative."""
 
     def __init__(
-        self,
-        recogniser: Recogniser,
-        arrays: Sequence[Any],
-        run: Run,
-        select: Select,
-        note: Callable[[str], None],
+        self, recogniser: Recogniser, passes: Passes, select: Select, note: Callable[[str], None]
     ):
         self.kernel, self.found, self.plain = recogniser.kernel, recogniser.found, recogniser.plain
         self.cells, self.select, self.note = self.kernel.shape, select, note
-        self.passes = Passes(arrays, self.kernel.extensions, run)
+        self.passes = passes
         self._originals = {new: old for old, new in reversed(self.plain.items())}
         self.traced: dict[Value, _Result] = {}
         # For a reduction in a cell that may be discarded, whether it is not.

@@ -37,6 +37,9 @@ class Sum:
     def merged(self, parts: Sequence[Part]) -> Sequence[Any]:
         return [functools.reduce(lax.add, (part.summary[0] for part in parts))]
 
+    def of_line(self, totals: Any) -> Any:
+        return totals.sum(dtype=totals.dtype)
+
 
 @dataclasses.dataclass(frozen=True)
 class Extreme:
@@ -49,6 +52,9 @@ class Extreme:
     def merged(self, parts: Sequence[Part]) -> Sequence[Any]:
         keys = (part.summary[0] for part in parts)
         return [functools.reduce(lax.max if self.is_max else lax.min, keys)]
+
+    def of_line(self, keys: Any) -> Any:
+        return keys.max() if self.is_max else keys.min()
 
 
 class Tied(Extreme):

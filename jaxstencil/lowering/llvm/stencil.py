@@ -23,7 +23,7 @@ _MOST_TAPS_IN_PLACE = 27
 
 @on_kernel
 def lower(*arrays: Any, kernel: Kernel) -> list[Any]:
-    return in_passes(kernel, arrays, _run, select, registry.note)
+    return in_passes(kernel, arrays, _run, select, registry.note, has_loops=True)
 
 
 def _run(passes: Sequence[Pass], arrays: Sequence[Any]) -> list[Any]:

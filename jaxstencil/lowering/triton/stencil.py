@@ -40,7 +40,7 @@ _MOST_ACCESSES = 640
 def lower(*arrays: Any, kernel: Kernel, interpret: bool) -> list[Any]:
     run = one_by_one(functools.partial(_one_pass, interpret=interpret))
     with registry.notes_without_repeats():
-        return in_passes(kernel, arrays, run, order.select, registry.note)
+        return in_passes(kernel, arrays, run, order.select, registry.note, has_loops=True)
 
 
 def _one_pass(kernel: Kernel, arrays: Sequence[Any], *, interpret: bool) -> list[Any]:

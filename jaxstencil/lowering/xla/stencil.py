@@ -35,7 +35,7 @@ _MOST_SLICES = 128
 @on_kernel
 def lower(*arrays: Any, kernel: Kernel) -> list[Any]:
     with notes_without_repeats():
-        return in_passes(kernel, arrays, one_by_one(_one_pass), order.select, note)
+        return in_passes(kernel, arrays, one_by_one(_one_pass), order.select, note, has_loops=False)
 
 
 def _one_pass(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:

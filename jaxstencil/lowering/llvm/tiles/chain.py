@@ -44,13 +44,16 @@ class Stage:
         return sum(trips(x) for x in in_order(self.scalar.interior_writes) if x.op != "constant")
 
     @functools.cached_property
+    def ops(self) -> list[str]:
+        return [node.op for node in in_order(self.scalar.writes) if node.op != "constant"]
+
+    @functools.cached_property
     def takes_rows_together(self) -> bool:
         """Rows share their loads and their weights, and one has work while another waits."""
         is_plain = [x.op for x in self.scalar.writes] in (["write"], ["write"] * 2)
         is_whole = all(len(kept) == len(self.kernel.shape) for kept in self.kernel.kept)
-        ops = [node.op for node in in_order(self.scalar.writes) if node.op != "constant"]
-        is_short = len(ops) <= _MOST_REPEATED and "loop" not in ops
-        return is_plain and is_whole and is_short and (len(self.taps) > 2 or "fold" in ops)
+        is_short = len(self.ops) <= _MOST_REPEATED and "loop" not in self.ops
+        return is_plain and is_whole and is_short and (len(self.taps) > 2 or "fold" in self.ops)
 
     @functools.cached_property
     def taps(self) -> list[Tap]:

@@ -24,6 +24,8 @@ _PENALTY_BEYOND_CACHE = 1.6
 _WORK_FOR_THREADS = 1 << 17
 _ALWAYS_COPIED = 1 << 16
 _ROWS_TOGETHER = 4
+# More operations than this take seconds to compile, if each is repeated for those rows.
+_MOST_REPEATED = 256
 
 
 class TooSparse(Unsupported):
@@ -136,7 +138,8 @@ class Layout:
         halo = lambda a: max(x[a].high - x[a].low for x in regions if a in x)
         axes = [a for a, size in self.shape.items() if a != self.axis and size > 1]
         down = max(axes, key=lambda a: (halo(a), self.shape[a]), default=-1)
-        is_grouped = any(stage.takes_rows_together for stage in self.regions)
+        repeated = sum(len(stage.ops) for stage in self.regions if stage.takes_rows_together)
+        is_grouped = 0 < repeated <= _MOST_REPEATED
         return down, _ROWS_TOGETHER if is_grouped and self.shape.get(down, 0) >= 8 else 1
 
     def _size_rings(self) -> None:
@@ -147,7 +150,7 @@ class Layout:
                 rows = (self.step - 1) * own.scale + own.high - oldest + 1
                 buffer.ring = max(buffer.ring, rows, self.step * own.scale)
                 # A loop that moves from row to row takes a remainder on each trip.
-                if span.size and stage.takes_rows_together:
+                if span.size and self.step > 1:
                     buffer.ring = 1 << (buffer.ring - 1).bit_length()
 
     def _outlives_step(self, buffer: Buffer) -> bool:
