@@ -17,6 +17,7 @@ AREAS = {
     "gradients": "Gradients of loops",
     "schedules": "Schedules and the choice of back end",
     "stencils": "Single sweeps",
+    "windows": "Large windows",
     "masks": "Masked loops",
     "views": "Strided views",
     "rings": "Ring buffers",
@@ -44,7 +45,8 @@ HEADLINES = [
     ),
     ("gradients", "a seismic shot, order 8, 400x1200, 1,024 steps", ["Devito"], "seismic gradient"),
     ("stencils", "5-point, 4096x4096", ["numba"], "one sweep"),
-    ("stencils", "3x3 median, 2048x2048", ["SciPy"], "median filter"),
+    ("windows", "median 15x15, 2048² uint8", ["OpenCV"], "median filter"),
+    ("windows", "Gaussian of sigma 2, 2048² RGB f32", ["OpenCV"], "Gaussian"),
     (
         "masks",
         "Mandelbrot, 1024², 1,000 trips, f32",
@@ -55,12 +57,21 @@ HEADLINES = [
     ("rings", "RingBuffer.append, with flushes", ["donated update"], "ring append"),
     ("recurrences", "sosfilt, 4 sections, 256x100,000 f64", ["SciPy"], "sosfilt"),
 ]
+# The title of each plot of time against size, and how the names of its jobs start.
+CURVES = {
+    "minimum, 2048² uint8": "curve: minimum, ",
+    "mean, 2048² f32": "curve: mean, ",
+    "median, 2048² uint8": "curve: median, ",
+    "rolling median, 1M f64": "rolling.median, 1M f64, window ",
+}
 
 
 def section(title, record):
     lines = [f"## {title}", "", f"{record['machine']}.", ""]
     lines += ["| job | jaxstencil | peers: their time, and its ratio to ours |", "|---|---|---|"]
     for row in record["rows"]:
+        if row["job"].startswith("curve: "):
+            continue
         if "peers" not in row:
             lines.append(f"| {row['job']} | {harness.rounded(row['value'])} {row['unit']} | |")
             continue
@@ -88,6 +99,22 @@ def draw(records):
     figure.savefig(DOCS / "images" / "benchmarks.png", dpi=90)
 
 
+def draw_curves(rows):
+    figure = Figure(figsize=(11, 3.2), layout="constrained")
+    for axes, (title, prefix) in zip(figure.subplots(1, len(CURVES)), CURVES.items()):
+        points = [row for row in rows if row["job"].startswith(prefix)]
+        sizes = [int(row["job"].removeprefix(prefix).replace(",", "")) for row in points]
+        times = [{"jaxstencil": row["seconds"]} | row["peers"] for row in points]
+        for name in times[0]:
+            axes.loglog(sizes, [1e3 * each[name] for each in times], "o-", label=name)
+        axes.set(title=title, xlabel="side of the window", ylabel="ms", ylim=(0.1, 300))
+        axes.set_xticks(sizes, sizes)
+        axes.minorticks_off()
+        axes.legend(frameon=False, loc="lower right")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "images" / "windows.png", dpi=90)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("areas", nargs="*", help=f"some of {', '.join(AREAS)} (default: all)")
@@ -103,6 +130,7 @@ def main():
     sections = [section(title, records[area]) for area, title in AREAS.items()]
     page.write_text("\n\n".join([page.read_text().partition(MARKER)[0] + MARKER, *sections]) + "\n")
     draw(records)
+    draw_curves(records["windows"]["rows"])
 
 
 if __name__ == "__main__":

@@ -14,11 +14,10 @@ import numpy as np
 from jaxstencil._api.arguments.checks import static_int
 from jaxstencil._api.arguments.convert import as_array, as_wide_array, is_ready, unfit_value
 from jaxstencil._api.recurrences import lanes, parts
+from jaxstencil._api.recurrences.convolution import convolved
 from jaxstencil._api.recurrences.scan import scan_along_axis
-from jaxstencil._api.stencils.stencil import stencil
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.scan_along_axis import scan_along_axis_p
-from jaxstencil.primitives.stencil import stencil_p
 
 __all__ = ["ema", "lfilter", "sosfilt"]
 
@@ -122,10 +121,9 @@ def _lfilter(b: Any, a: Any, x: Any, zi: Any, *, axis: int, backend: str) -> tup
     if not order:
         y = x * b[0].astype(x.dtype)
         return y, jnp.zeros_like(y, shape=_with(y.shape, axis, 0))
-    is_native = backend in registry.backends_of(stencil_p) and x.dtype in (np.float32, np.float64)
-    has_stencils = is_native or backend in ("auto", "xla")
-    if len(a) == 1 and order >= _LEAST_CONVOLVED and has_stencils and x.size:
-        return _convolved(b.astype(x.dtype), x, state if zi is not None else None, axis, backend)
+    is_native = backend in ("auto", "llvm") and x.dtype in (np.float32, np.float64)
+    if len(a) == 1 and order >= _LEAST_CONVOLVED and is_native and x.size:
+        return convolved(b.astype(x.dtype), x, state, axis, backend)
     if backend == "auto" and order > _MOST_NATIVE_DELAYS:
         backend = "xla"
     first, b, a = parts.split((b[0], *(each[1:] if len(each) > 1 else None for each in (b, a))))
@@ -140,22 +138,6 @@ def _lfilter(b: Any, a: Any, x: Any, zi: Any, *, axis: int, backend: str) -> tup
 
     state, y = _run(step, jnp.moveaxis(state, axis, -1), x, axis=axis, backend=backend, rank=1)
     return y, jnp.moveaxis(state, -1, axis)
-
-
-def _convolved(b: Any, x: Any, delays: Any, axis: int, backend: str) -> tuple[Any, Any]:
-    """With no feedback, no output waits for another."""
-    order, length = len(b) - 1, x.shape[axis]
-    options = {"boundary": "constant", "axes": axis, "backend": backend}
-    convolved = stencil(lambda x: (x[-order:1] * b[::-1]).sum(), **options)
-    if delays is None:
-        return convolved(x), None
-    part = functools.partial(jax.lax.slice_in_dim, axis=axis)
-    longer = lambda y, n: jnp.pad(y, _with(((0, 0),) * y.ndim, axis, (0, n - y.shape[axis])))
-    recent = part(x, max(0, length - order), length)
-    tail = part(convolved(longer(recent, recent.shape[axis] + order)), -order, None)
-    used = min(order, length)
-    y = convolved(x) + longer(part(delays, 0, used), length)
-    return y, tail + longer(part(delays, used, order), order)
 
 
 @_compiled
@@ -220,7 +202,7 @@ def _delays(
     return zi
 
 
-def _with(shape: tuple[Any, ...], axis: int, size: Any) -> tuple[Any, ...]:
+def _with(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 

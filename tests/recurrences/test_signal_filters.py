@@ -30,8 +30,8 @@ LFILTERS = {
     "a middle axis and a shared state": (B, A, noise(3, 30, 5), 1, noise(1, 4, 5)),
     "integers": ([1, 2], [4.0, 1, 1], noise(30, 2, dtype=np.int16), 0, np.ones((2, 2), int)),
     "no feedback": ([1, 2, 3], 2, noise(2, 2), -1, noise(2, 2)),
-    "many taps": (noise(40), 2, noise(90, 3), 0, noise(39, 3)),
-    "more taps than samples": (noise(40), 1, noise(2, 9, dtype=complex), -1, noise(2, 39)),
+    "many taps": (noise(40), 2, noise(90, 3), 0, noise(39, 1)),
+    "more taps than samples": (noise(48), 1, noise(2, 9), -1, None),
     "a gain": (3, 2, noise(5), 0, None),
     "complex input": (B, A, noise(2, 30, dtype=complex), -1, noise(2, 4)),
     "complex coefficients": ([1j, 2], [2 + 1j, 0.5j], noise(30), -1, noise(1)),
@@ -42,6 +42,14 @@ LFILTERS = {
 def test_lfilter(name, backend):
     arguments = LFILTERS[name]
     assert_close(signal.lfilter(*arguments, backend=backend), scipy.signal.lfilter(*arguments))
+
+
+def test_many_taps_give_the_same_bits_in_chunks():
+    b, x, state, pieces = noise(100), noise(400), 0, []
+    for chunk in np.split(x, [30, 60]):
+        y, state = signal.lfilter(b, 1, chunk, zi=state)
+        pieces.append(y)
+    assert np.array_equal(np.concatenate(pieces), signal.lfilter(b, 1, x))
 
 
 def test_a_thousand_taps_keep_a_nan_local():

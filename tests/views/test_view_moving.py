@@ -60,7 +60,7 @@ FUNCS = {
     "weighted": (9, 2, lambda v, w: v @ w),
     "rolled": (40, 3, lambda v, w: jnp.where(v > 0, v * w[0], 0).mean()),
     "tiled": (300, 2, lambda v, w: jnp.stack([v.std(), jax.nn.relu(v) @ w])),
-    "tied": (33, 1, lambda v, w: (v - lax.stop_gradient(v - jnp.round(v))).max()),
+    "tied": (73, 1, lambda v, w: (v - lax.stop_gradient(v - jnp.round(v))).max()),
 }
 
 

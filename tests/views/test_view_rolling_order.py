@@ -80,8 +80,8 @@ def test_correlation_survives_a_large_mean():
 
 def test_the_gradient_of_a_correlation_skips_gaps(x64):
     x, y = with_gaps((2, 90))
-    ours = lambda x: jnp.nansum(rolling.corr(x, y, 40, min_count=5))
-    theirs = lambda x: pd.Series(x).rolling(40, 5).corr(pd.Series(y)).sum()
+    ours = lambda x: jnp.nansum(rolling.corr(x, y, 70, min_count=5))
+    theirs = lambda x: pd.Series(x).rolling(70, 5).corr(pd.Series(y)).sum()
     direction = np.random.default_rng(1).normal(size=90) * 1e-6
     slope = (theirs(x + direction) - theirs(x - direction)) / 2
     np.testing.assert_allclose(jax.jit(jax.grad(ours))(x) @ direction, slope, 1e-6)

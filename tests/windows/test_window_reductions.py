@@ -74,8 +74,8 @@ def test_gradients(name):
 
 
 def test_equal_extremes_share_the_gradient(backend):
-    least = stencil(lambda a: a[0:40].min(), boundary="valid", backend=backend)
-    x = jnp.ones(40).at[::10].set(0)
+    least = stencil(lambda a: a[0:80].min(), boundary="valid", backend=backend)
+    x = jnp.ones(80).at[::20].set(0)
     assert np.array_equal(jax.grad(lambda x: least(x).sum())(x), (x == 0) / 4)
 
 

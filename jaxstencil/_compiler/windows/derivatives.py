@@ -26,7 +26,7 @@ from jaxstencil._ir.kernel import Kernel, Reader, Within
 from jaxstencil._transforms import derive
 
 # Up to these sizes, the derivative of the kernel as it stands is quicker than more passes.
-_MOST_MERGED_WHOLE = 32
+_MOST_MERGED_WHOLE = 64
 _MOST_SORTED_WHOLE = 9
 # The derivatives of the passes for a footprint of more runs take many seconds to compile.
 _MOST_PIECES = 4
