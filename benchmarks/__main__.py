@@ -108,7 +108,7 @@ def draw_curves(rows):
         for name in times[0]:
             axes.loglog(sizes, [1e3 * each[name] for each in times], "o-", label=name)
         axes.set(title=title, xlabel="side of the window", ylabel="ms", ylim=(0.1, 300))
-        axes.set_xticks(sizes, sizes)
+        axes.set_xticks(sizes, sizes, fontsize=8, rotation=45)
         axes.minorticks_off()
         axes.legend(frameon=False, loc="lower right")
         axes.spines[["top", "right"]].set_visible(False)

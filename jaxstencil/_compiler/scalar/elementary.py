@@ -26,14 +26,14 @@ _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487
 
 def exp(x: Any) -> Any:
     power, rest = _split_exponent(x)
-    return _scaled(_expm1_near_zero(rest) + 1, power)
+    return _one_more_scaled(_expm1_near_zero(rest), power)
 
 
 def exp2(x: Any) -> Any:
     info = np.finfo(x.dtype)
     x = _clip(x, info.minexp - info.nmant - 2, info.maxexp + 1)
     whole, power = _nearest_integer(x)
-    return _scaled(_expm1_near_zero((x - whole) * float(_LN2)) + 1, power)
+    return _one_more_scaled(_expm1_near_zero((x - whole) * float(_LN2)), power)
 
 
 def expm1(x: Any) -> Any:
@@ -119,7 +119,7 @@ def with_sign_of(x: Any, magnitude: Any) -> Any:
 
 def _half_exp(x: Any) -> Any:
     power, rest = _split_exponent(x, spare=1)
-    return _scaled(_expm1_near_zero(rest) + 1, power - 1)
+    return _one_more_scaled(_expm1_near_zero(rest), power - 1)
 
 
 def _split_exponent(x: Any, spare: int = 0) -> tuple[Any, Any]:
@@ -135,9 +135,10 @@ def _split_exponent(x: Any, spare: int = 0) -> tuple[Any, Any]:
 
 def _expm1_near_zero(x: Any) -> Any:
     degree = 7 if x.dtype == np.float32 else 13
-    return _multiply_add(
-        x * x, _series(x, [1 / math.factorial(n) for n in range(2, degree + 1)]), x
-    )
+    terms, square = [1 / math.factorial(n) for n in range(2, degree + 1)], x * x
+    # Pairs of terms wait for nothing, which halves the longest chain.
+    pairs = [_series(x, terms[k : k + 2]) for k in range(0, len(terms), 2)]
+    return _multiply_add(square, _series(square, pairs), x)
 
 
 def _split_logarithm(x: Any) -> tuple[Any, Any]:
@@ -198,12 +199,13 @@ def _nearest_integer(x: Any, scale: float | None = None) -> tuple[Any, Any]:
     return shifted - large, _bits(shifted) - large.view(_integer_type(x.dtype))
 
 
-def _scaled(x: Any, power: Any) -> Any:
-    """`x * 2**power`, in two steps since `2**power` may not be representable."""
+def _one_more_scaled(x: Any, power: Any) -> Any:
+    """`(1 + x) * 2**power`, in two steps since `2**power` may not be representable."""
     info = np.finfo(x.dtype)
     both = power + 2 * (info.maxexp - 1)
     half = lax.shift_right_arithmetic(both, lax.full_like(power, 1))
-    return x * _with_exponent_bits(half, x.dtype) * _with_exponent_bits(both - half, x.dtype)
+    first, second = (_with_exponent_bits(each, x.dtype) for each in (half, both - half))
+    return _multiply_add(x, first, first) * second
 
 
 def _power_of_two(power: Any, dtype: Any) -> Any:
@@ -215,8 +217,8 @@ def _with_exponent_bits(biased: Any, dtype: Any) -> Any:
     return lax.bitcast_convert_type(bits, dtype)
 
 
-def _series(x: Any, coefficients: Sequence[float]) -> Any:
-    total = lax.full_like(x, coefficients[-1])
+def _series(x: Any, coefficients: Sequence[Any]) -> Any:
+    total = _like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = _multiply_add(total, x, coefficient)
     return total

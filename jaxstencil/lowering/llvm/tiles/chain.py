@@ -74,7 +74,12 @@ class Chain:
             stage = self._stage(each)
             self.arrays += stage.scalar.shared
             stage = self._narrowed(stage, is_last=each is passes[-1])
-            if each is passes[-1] or not self._is_noted_as_shift(stage):
+            if (tap := self._only_read(stage)) is None:
+                self.stages.append(stage)
+            elif each is not passes[-1]:
+                source, rules = stage.operands[tap.operand], stage.kernel.extensions[tap.operand]
+                self._shifts[stage.results[0]] = source, rules, tap.spans
+            elif not self._is_last_result(stage.operands[tap.operand], stage.kernel):
                 self.stages.append(stage)
         made = {i for stage in self.stages for i in stage.results}
         self.given = sorted({i for stage in self.stages for i in stage.operands} - made)
@@ -92,16 +97,21 @@ class Chain:
         check_size(stages[0].scalar.writes)
         return stages[0]
 
-    def _is_noted_as_shift(self, stage: Stage) -> bool:
+    def _only_read(self, stage: Stage) -> Tap | None:
+        """The tap of a stage that does nothing but shift an array."""
         (write, *others), rank = stage.scalar.writes, len(stage.kernel.shape)
-        point = write.args[0].params.get("label")
+        point = write.args[0].params.get("label") if write.op == "write" else None
         if others or not (isinstance(point, Point) and isinstance(tap := point.read, Tap)):
-            return False
-        source = stage.operands[tap.operand]
+            return None
         is_plain = [(x.axis, x.stride) for x in tap.spans] == [(a, 1) for a in range(rank)]
-        if is_plain := is_plain and len(self.arrays[source].shape) == rank:
-            self._shifts[stage.results[0]] = source, stage.kernel.extensions[tap.operand], tap.spans
-        return is_plain
+        return tap if is_plain and self.arrays[stage.operands[tap.operand]].ndim == rank else None
+
+    def _is_last_result(self, array: int, kernel: Kernel) -> bool:
+        """Whether the stage before makes just that array, and it is what the kernel returns."""
+        if not self.stages or self.stages[-1].results != (array,):
+            return False
+        types = kernel.results[0], self._types[array], self.arrays[array]
+        return len({(x.shape, x.dtype) for x in types}) == 1
 
     def _narrowed(self, stage: Stage, *, is_last: bool) -> Stage:
         scalar, program = stage.scalar, stage.scalar.program

@@ -36,6 +36,8 @@ def run(chain: Chain, layout: Layout) -> list[Any]:
 
     def emit_task(task: Task) -> None:
         code, given = task.code, dict(zip(chain.given, task.operands))
+        # Otherwise LLVM spills vectors to slots that straddle cache lines.
+        code.function.attributes.alignstack = 64
         known, scratch = {}, task.scratch + layout.scratch_bytes
         for stage, each in invariants.items():
             operands = [given.get(i) for i in stage.operands]
@@ -273,7 +275,7 @@ class _Vector:
         code, down = self.tile.code, self.tile.layout.down
         mask = code.lanes_between(None, self.left, self.lanes)
         if together == 1:
-            with self._writing(mask) as write:
+            with self._writing(mask, self.left >= self.lanes) as write:
                 options = {"known": self.known, "write": write, "counts": self.counts}
                 emit(code, self.lanes, writes, self._load, active=mask.value, **options)  # type: ignore[arg-type]
             return
@@ -282,20 +284,36 @@ class _Vector:
         values = emit_together(
             code, self.lanes, outputs, loads, known=self.known, counts=self.counts
         )
-        for k, (vector, own) in enumerate(zip(vectors, zip(*values))):
-            is_wanted = self.row[down] + k < self.tile.cells[down]
-            guard = code.when(is_wanted) if self.results and k else contextlib.nullcontext()
-            with guard, vector._writing(mask) as write:
-                for node, value in zip(writes, own):
-                    write(node, value)
+
+        def write_row(k: int, mask: Int | None) -> None:
+            with vectors[k]._writing(mask) as write:
+                for node, own in zip(writes, values):
+                    write(node, own[k])
+
+        if self.results is None:
+            for k in range(together):
+                write_row(k, None)
+            return
+        # With a test for each row, LLVM would move the work of each behind its test.
+        rows_left = self.tile.cells[down] - self.row[down]
+        is_whole = (rows_left >= together) & (self.left >= self.lanes)
+        with code.if_else(is_whole.value, likely=True) as (whole, partial):
+            with whole:
+                for k in range(together):
+                    write_row(k, None)
+            with partial:
+                for k in range(together):
+                    with code.when(rows_left > k):
+                        write_row(k, mask)
 
     @contextlib.contextmanager
-    def _writing(self, mask: Int) -> Iterator[Callable[[Node, Any], None]]:
+    def _writing(
+        self, mask: Int | None, is_whole: Int | None = None
+    ) -> Iterator[Callable[[Node, Any], None]]:
         if self.results is None:
             yield self._keep
             return
-        cell, is_whole = self._lowered(self.cell), self.left >= self.lanes
-        with self.results.writing(cell, self.element, mask, is_whole) as write:
+        with self.results.writing(self._lowered(self.cell), self.element, mask, is_whole) as write:
             yield lambda x, value: write(x.params["result"], self._at(x.params["label"]), value)
 
     def _lowered(self, index: Mapping[int, Int]) -> dict[int, Int]:
