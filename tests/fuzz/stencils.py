@@ -46,9 +46,11 @@ class Stencil:
                 axis, step = dice.between(0, len(axes) - 1), dice.pick(1, 1, 2, -1)
                 index[axis] = slice(index[axis], index[axis] + step * dice.between(1, 3), step)
             if wide and dice.chance(0.7):
-                least = round(26 ** (1 / len(axes)))
-                sides = [dice.between(least, least * 3 // 2 + 1) for _ in axes]
-                index = [slice(low := dice.between(-n, 1), low + n, 1) for n in sides]
+                spanned = dice.permutation(len(axes))[: dice.between(1, len(axes))]
+                least = round(26 ** (1 / len(spanned)))
+                for axis in spanned:
+                    side = dice.between(least, least * 3 // 2 + 1)
+                    index[axis] = slice(low := dice.between(-side, 1), low + side, 1)
             return dice.between(0, windows - 1), tuple(index), dice.pick(*REDUCTIONS)
 
         reads = [read() for _ in range(dice.between(1, 3))]

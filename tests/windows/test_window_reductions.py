@@ -173,3 +173,8 @@ def test_a_disc_of_many_runs():
     disc = Problem((9, 12), (0, 1), (range(-34, 35),) * 2, "wrap", holes=0)
     notes = check_values(disc, ["sum", "min"], noise(9, 12), "llvm")
     assert "sum of 3" in notes and "minimum of 3" in notes
+
+
+def test_a_window_in_the_next_channel():
+    problem = Problem((90, 3), (0, 1), (range(-15, 16), range(1, 2)), "wrap")
+    assert "by merging" in check_values(problem, ["sum"], noise(90, 3), "llvm")

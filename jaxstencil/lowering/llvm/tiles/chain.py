@@ -14,7 +14,7 @@ from jaxstencil._compiler.scalar.narrow import Narrower, Range
 from jaxstencil._compiler.scalar.stencil import ScalarKernel, points_of, scalarize_kernel
 from jaxstencil._compiler.windows.passes import Pass
 from jaxstencil._ir import graph
-from jaxstencil._ir.kernel import Extension, Kernel, Point, Span, Tap, with_spans
+from jaxstencil._ir.kernel import Extension, Kernel, Point, Read, Span, Tap, with_spans
 from jaxstencil._ir.program import Node, in_order
 from jaxstencil.lowering.llvm.emit import check_size
 
@@ -139,12 +139,23 @@ class Chain:
             self._ranges[array] = narrower.ranges[write.args[0]]
         writes, interior = (list(map(narrowed, x)) for x in (scalar.writes, scalar.interior_writes))
         scalar = dataclasses.replace(scalar, writes=writes, interior_writes=interior)
-        operands, extensions = list(stage.operands), list(stage.kernel.extensions)
+        return self._reading_sources(dataclasses.replace(stage, scalar=scalar))
+
+    def _reading_sources(self, stage: Stage) -> Stage:
+        """With a kernel and operands to match the reads that go past a shift."""
+        operands, extensions, shifts = list(stage.operands), list(stage.kernel.extensions), {}
         for k, array in enumerate(stage.operands):
             if array in self._shifts:
-                operands[k], extensions[k], _ = self._shifts[array]
-        kernel = dataclasses.replace(stage.kernel, extensions=tuple(extensions))
-        return Stage(kernel, scalar, tuple(operands), stage.results)
+                operands[k], extensions[k], shifts[k] = self._shifts[array]
+
+        def moved(read: Read) -> Read:
+            if isinstance(read, Tap) and read.operand in shifts:
+                return _shifted(Point(read), shifts[read.operand]).read
+            return read
+
+        body = tuple(graph.relabel(stage.kernel.body, moved)) if shifts else stage.kernel.body
+        kernel = dataclasses.replace(stage.kernel, body=body, extensions=tuple(extensions))
+        return Stage(kernel, stage.scalar, tuple(operands), stage.results)
 
 
 def _shifted(point: Point, by: Sequence[Span]) -> Point:
