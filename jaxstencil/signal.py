@@ -14,8 +14,8 @@ import numpy as np
 from jaxstencil._api.arguments.checks import static_int
 from jaxstencil._api.arguments.convert import as_array, as_wide_array, is_ready, unfit_value
 from jaxstencil._api.recurrences import lanes, parts
-from jaxstencil._api.recurrences.convolution import convolved
 from jaxstencil._api.recurrences.scan import scan_along_axis
+from jaxstencil._api.stencils.convolution import convolved
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.scan_along_axis import scan_along_axis_p
 
