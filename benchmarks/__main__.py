@@ -110,7 +110,7 @@ def draw_curves(rows):
         axes.set(title=title, xlabel="side of the window", ylabel="ms", ylim=(0.1, 300))
         axes.set_xticks(sizes, sizes, fontsize=8, rotation=45)
         axes.minorticks_off()
-        axes.legend(frameon=False, loc="lower right")
+        axes.legend(frameon=False)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "images" / "windows.png", dpi=90)
 
