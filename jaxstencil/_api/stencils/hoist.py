@@ -16,6 +16,7 @@ from jax.extend import core
 
 from jaxstencil._api.stencils import accumulation
 from jaxstencil._api.stencils import window as windows
+from jaxstencil._api.stencils.picking import picked
 from jaxstencil._api.stencils.reads import MOST_READ_SINGLY, PositionRead, WindowRead, from_one_box
 from jaxstencil._api.stencils.repeats import ASSOCIATIVE, rolled_up
 from jaxstencil._api.stencils.window import Window, position_p, tap_p
@@ -217,7 +218,7 @@ class _Hoister:
         box_axes = [axis for axis, entry in enumerate(offsets) if isinstance(entry, range)]
         box = self._read(window, tuple(offsets))
         box = jnp.moveaxis(box, [box_axes.index(axis) for axis in axes], range(len(axes)))
-        return box.at[tuple(picks)].get(mode="promise_in_bounds")
+        return picked(box, picks)
 
     def _read(self, window: Window, offsets: tuple[int | range, ...]) -> Any:
         read = WindowRead(window, offsets)

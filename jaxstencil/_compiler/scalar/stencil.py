@@ -8,18 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxstencil._base import compat
+from jaxstencil._compiler.scalar.as_sums import as_sums
 from jaxstencil._compiler.scalar.loops import Looper
 from jaxstencil._compiler.scalar.scalarize import INLINED, Scalarizer
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.kernel import Kernel, Point, Within, interior_of
 from jaxstencil._ir.program import BOOL, MOST_NODES, Node, Program, labels
-
-_MOST_SCATTERED = 64
-_INTO_LINE = lax.ScatterDimensionNumbers((), (0,), (0,))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +51,7 @@ def scalarize_kernel(
     per_trip: int = 1,
 ) -> ScalarKernel:
     scalarizer = Scalarizer.for_backend(backend)
-    program, kernel = scalarizer.program, _with_bins_summed(opened(kernel))
+    program, kernel = scalarizer.program, _with_sums(opened(kernel))
     looper = Looper(scalarizer, kernel, most_unrolled, per_trip)
     writes = program.with_folds_joined(looper.writes())
     shared = []
@@ -84,32 +81,14 @@ def opened(kernel: Kernel) -> Kernel:
     return _copied(kernel, copy)
 
 
-def _with_bins_summed(kernel: Kernel) -> Kernel:
-    """A histogram of a large window becomes a sum for each bin, which can be a loop."""
-
-    def is_histogram(step: Step) -> bool:
-        if step.name != "scatter-add" or step.eqn.params["dimension_numbers"] != _INTO_LINE:
-            return False
-        bins, _, weights = (x.aval for x in step.inputs)
-        return bins.size < 1 << 16 and weights.ndim == 1 and weights.size > _MOST_SCATTERED
-
+def _with_sums(kernel: Kernel) -> Kernel:
     def copy(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
-        if not is_histogram(step):
+        if (summed := as_sums(step)) is None:
             return graph.copy_step(step, inputs)
-
-        def summed(bins: Any, indices: Any, weights: Any) -> Any:
-            indices = indices.astype(jnp.promote_types(indices.dtype, "uint16"))
-            if step.eqn.params["mode"] == lax.GatherScatterMode.CLIP:
-                indices = jnp.clip(indices, 0, len(bins) - 1)
-            is_in_bin = indices == lax.broadcasted_iota(indices.dtype, (1, len(bins)), 1)
-            return bins + jnp.where(is_in_bin, weights[:, None], 0).sum(0, dtype=bins.dtype)
-
         with jax.numpy_dtype_promotion("standard"):
             return graph.from_jaxpr(compat.make_jaxpr(summed, *(x.aval for x in inputs)), inputs)
 
-    if not any(map(is_histogram, graph.steps_behind(kernel.body))):
-        return kernel
-    return _copied(kernel, copy)
+    return _copied(kernel, copy) if any(map(as_sums, graph.steps_behind(kernel.body))) else kernel
 
 
 def _copied(kernel: Kernel, copy: Callable[[Step, Sequence[Value]], Sequence[Value]]) -> Kernel:
