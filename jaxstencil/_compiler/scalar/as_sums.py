@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxstencil._ir.graph import Step
+from jaxstencil._ir.guard import zero_unless
 from jaxstencil._ir.kernel import axes_varied
 
 _MOST_SCATTERED = 64
@@ -36,8 +37,7 @@ def as_sums(step: Step) -> Callable[..., Any] | None:
 def sum_at(box: Any, indices: Sequence[Any]) -> Any:
     """`box[*indices]` for scalars that are in bounds, but for the sign of a zero."""
     matches = [x == lax.broadcasted_iota(x.dtype, box.shape, a) for a, x in enumerate(indices)]
-    chosen = lax.select(functools.reduce(jnp.logical_and, matches), box, jnp.zeros_like(box))
-    return chosen.sum(dtype=box.dtype)
+    return zero_unless(functools.reduce(jnp.logical_and, matches), box).sum(dtype=box.dtype)
 
 
 def _histogram(mode: Any, bins: Any, indices: Any, weights: Any) -> Any:
