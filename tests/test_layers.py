@@ -27,6 +27,7 @@ LAYERS = [
     "lowering",
     "primitives",
     "_api _api.arguments",
+    "_api.masking _api.python",
     "_api.masks _api.recurrences _api.rings _api.stencils _api.views",
     "_api.images _api.programs",
     "_api.stepping",

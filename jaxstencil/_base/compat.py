@@ -37,7 +37,7 @@ _JAX_PRIMITIVES = {
     if name.endswith("_p") and isinstance(value, core.Primitive)
 }
 _NUMPY_FOLDERS = tuple(os.path.join(jax.__path__[0], "_src", x, "") for x in ("numpy", "scipy"))
-_OWN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+OWN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _PLUS = ("_operator_add", "_operator_radd")
 _CALL_PARAMS = {
     "jit": "jaxpr",
@@ -206,7 +206,7 @@ def located(text: str, *eqns: core.JaxprEqn) -> str:
     """`text`, with the user's line that made the first of these equations to have one."""
     for eqn in eqns:
         for frame in source_info_util.user_frames(eqn.source_info.traceback):
-            if not frame.file_name.startswith(_OWN_FOLDER):
+            if not frame.file_name.startswith(OWN_FOLDER):
                 return f"{text} ({frame.file_name}:{frame.start_line})"
     return text
 

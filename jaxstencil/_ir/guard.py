@@ -52,6 +52,7 @@ def evaluate_guarded(
     """Evaluate a body at a cell that counts only if `live`, which changes along `axes`.
 
     A value that is the same along those axes is guarded where it first meets one that is not.
+    A masked loop takes no trip, since the zeros beyond an array could keep it going for ever.
     """
     guarded: dict[Value, Any] = {}
 
@@ -65,6 +66,9 @@ def evaluate_guarded(
     def apply(step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
         if any(varied[value] & axes for value in step.inputs):
             arguments = list(map(entering, step.inputs, arguments))
+            if live is not None and step.name == "masked_while":
+                # Its first operand is a mask, or a number of trips to take back.
+                arguments = [zero_unless(live, arguments[0]), *arguments[1:]]
         return graph.bind_step(step, arguments)
 
     return graph.evaluate(outputs, leaf, apply=apply)

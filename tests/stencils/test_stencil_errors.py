@@ -1,6 +1,5 @@
 """Each mistake raises at trace time, and its message has the fix."""
 
-import math
 import traceback
 
 import jax
@@ -14,12 +13,7 @@ from tests.reference import noise
 GRID = noise(4, 5)
 
 KERNELS = {
-    "if": (lambda a: 1.0 if a[0, 0] > 0 else 0.0, r"Python `if`.*jnp\.where"),
-    "max": (lambda a: max(a[0, 0], a[0, 1]), r"jnp\.maximum"),
-    "np": (lambda a: np.sqrt(a[0, 0]), "`jnp` in place of `np`"),
-    "np.median": (lambda a: np.median(a[0:2, 0]), "`jnp` in place of `np`"),
-    "math": (lambda a: math.exp(a[0, 0]), "`jnp` in place of `math`"),
-    "range": (lambda a: len(range(a.position[0])), r"lax\.fori_loop"),
+    "range": (lambda a: list(range(a.position[0])), "only in a `for` statement"),
     "arithmetic": (lambda a: a + 1, r"`a` is a window.*`a\[0, 0\]`"),
     "reflected": (lambda a: a[0, 0] * a, r"`a` is a window.*`a\[0, 0\]`"),
     "equality": (lambda a: a == 0, "`a` is a window"),
@@ -135,5 +129,5 @@ def test_a_window_cannot_outlive_its_kernel():
 
 
 def test_indexing_a_cell_says_how_to_reach_channels():
-    with pytest.raises(TypeError, match=r"(?s)is a batch axis.*unstack.*f\[1, 0\]\[3\]"):
+    with pytest.raises(TypeError, match=r"(?s)is a batch axis.*channels=.*f\[1, 0\]\[3\]"):
         stencil(lambda f: f[1, 0][3], axes=(0, 1))(np.ones((8, 8, 9)))

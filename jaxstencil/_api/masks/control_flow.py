@@ -5,6 +5,7 @@ JAX's own functions trace the user's code, so their contracts and their type che
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -17,7 +18,8 @@ from jax.extend import core
 
 from jaxstencil._api.arguments.checks import check_function
 from jaxstencil._api.arguments.convert import as_operand, as_wide_array, with_numpy_converted
-from jaxstencil._api.masks.rewrite import call_rewritten, rewrite
+from jaxstencil._api.masking import call_rewritten, rewrite, rewritten
+from jaxstencil._api.python import traced_either_way
 from jaxstencil._base import meshes
 from jaxstencil._ir import jaxprs
 from jaxstencil._ir.control.flow import MOST_TRIPS, While
@@ -109,7 +111,7 @@ def masked_while(
     """`lax.while_loop` with reverse-mode derivatives, in which a finished lane runs no more code.
 
     Args:
-      cond_fun: gives a scalar bool for a state.
+      cond_fun: gives a scalar bool for a state. Both functions may use Python's control flow.
       body_fun: gives the next state.
       init_val: any pytree of arrays.
       mask: a scalar bool. Where it is false the result is `init_val`, and neither function runs.
@@ -122,13 +124,14 @@ def masked_while(
     init_val = with_numpy_converted(init_val, "init_val")
     mask, max_steps = _checked_mask(mask), _checked_steps(max_steps)
 
-    def traced(mask: Any) -> T:
+    def traced(wrap: Callable[..., Any], mask: Any) -> T:
         varying = meshes.varying_axes(jax.typeof(mask))
         state = jax.tree.map(lambda x: meshes.vary(x, varying), init_val) if varying else init_val
-        return lax.while_loop(cond_fun, body_fun, state)
+        return lax.while_loop(wrap(cond_fun), wrap(body_fun), state)
 
     configure = lambda jaxpr: _configured(rewrite(jaxpr), max_steps, backend)
-    return call_rewritten(traced, (mask,), configure)
+    staged = lambda wrap: rewritten(functools.partial(traced, wrap), (mask,), configure)
+    return traced_either_way(staged)[0]()
 
 
 def _configured(jaxpr: Jaxpr, max_steps: int | None, backend: str) -> Jaxpr:

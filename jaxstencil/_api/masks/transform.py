@@ -12,7 +12,7 @@ import numpy as np
 from jaxstencil._api.arguments.arrays import in_native_order
 from jaxstencil._api.arguments.checks import check_function
 from jaxstencil._api.arguments.convert import check_narrowing, unfit_value, with_numpy_converted
-from jaxstencil._api.masks.rewrite import call_rewritten, rewrite
+from jaxstencil._api.masking import call_rewritten, rewrite
 from jaxstencil._base import compat
 from jaxstencil._ir.jaxprs import Jaxpr
 

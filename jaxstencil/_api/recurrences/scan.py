@@ -33,7 +33,8 @@ def scan_along_axis(
     Any chunking of that axis, with the state passed on, gives the whole run's result.
 
     Args:
-        f: one step of one lane, a pure JAX function. `state`, `x` and `y` may be pytrees.
+        f: one step of one lane, a pure function that may use Python's control flow.
+            `state`, `x` and `y` may be pytrees.
         init: the first state, which broadcasts against the lanes. It is promoted to the dtype
             that `f` returns.
         xs: the input. `f` sees one scalar of each leaf.

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxstencil._api.masking import rewrite_graph
+from jaxstencil._api.python import traced_either_way
 from jaxstencil._api.recurrences import lanes
 from jaxstencil._base import compat
 from jaxstencil._ir import graph
@@ -34,6 +36,17 @@ def trace_step(
     f: Callable[..., Any], init: Any, xs: Any, params: Any, readings: Iterable[Sequence[int]]
 ) -> TracedStep:
     """Trace `f` with the first of `readings`, the ranks of one lane's states, that it accepts."""
+    readings = list(readings)
+    step, is_python = traced_either_way(lambda wrap: _first(wrap(f), init, xs, params, readings))
+    if not is_python:
+        return step
+    body, count = rewrite_graph([*step.updates, *step.outputs]), len(step.updates)
+    return dataclasses.replace(step, updates=body[:count], outputs=body[count:])
+
+
+def _first(
+    f: Callable[..., Any], init: Any, xs: Any, params: Any, readings: Iterable[Sequence[int]]
+) -> TracedStep:
     inputs = jax.tree.map(lambda x: _item(x, 0), (xs, params))
     leaves, tree = jax.tree.flatten(init)
     failures = []

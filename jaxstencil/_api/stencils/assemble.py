@@ -17,7 +17,7 @@ from jaxstencil._api.arguments.arrays import holds_keys, kind_of
 from jaxstencil._api.arguments.convert import as_wide_array
 from jaxstencil._api.stencils import boundary as boundaries
 from jaxstencil._api.stencils.boundary import Dirichlet, Neumann
-from jaxstencil._api.stencils.capture import Captured
+from jaxstencil._api.stencils.capture import Captured, to_front
 from jaxstencil._api.stencils.geometry import Geometry, Rim
 from jaxstencil._api.stencils.options import DefaultZero, Options
 from jaxstencil._api.stencils.reads import PositionRead, WindowRead
@@ -137,6 +137,11 @@ class _Assembler:
             value = read(Tap(tuple(map(Span, range(self.rank))), operand))
         else:
             value = self._cval(read, like.dtype, "Give the stencil a wider `dtype`")
+        if np.ndim(value) and value.shape != like.shape:
+            raise ValueError(
+                f"boundary='keep' takes result {leaf} from window {leaf}, but a cell of that has "
+                f"shape {value.shape}, and the kernel gives {like.shape}. Use another rule."
+            )
         return jnp.broadcast_to(value, like.shape)
 
     def _window_value(self, read: Reader, wanted: WindowRead) -> Any:
@@ -167,6 +172,7 @@ class _Assembler:
         def spread(x: Any, along: Sequence[int]) -> Any:
             box_axes = [s.axis for s in spans if s.size is not None]
             dims = [box_axes.index(a) for a in along if a in box_axes]
+            dims += range(value.ndim - jnp.ndim(x) + len(dims), value.ndim)
             return lax.broadcast_in_dim(x, value.shape, dims)
 
         if isinstance(rule, Dirichlet):
@@ -197,16 +203,21 @@ class _Assembler:
         _check_fits(given if np.isscalar(given) else array, dtype, name, _CONVERT)
         given = array if isinstance(array, jax.Array) else _cast_in_numpy(array, dtype)
         others = [a for a in range(self.rank) if a != axis]
-        wall_shape = tuple(self.operands[window].shape[a] for a in others)
-        shape = (1,) * (len(others) - np.ndim(given)) + np.shape(given)
-        if len(shape) != len(others) or any(n not in (1, m) for n, m in zip(shape, wall_shape)):
+        sizes, is_first = self.operands[window].shape, self.options.channels == "first"
+        grid, cell = tuple(sizes[a] for a in others), sizes[self.rank :]
+        wall_shape = cell + grid if is_first else grid + cell
+        shape = (1,) * (len(wall_shape) - np.ndim(given)) + np.shape(given)
+        if len(shape) > len(wall_shape) or any(n not in (1, m) for n, m in zip(shape, wall_shape)):
             raise ValueError(
                 f"{name} has shape {np.shape(given)}, but must broadcast to the wall of axis "
                 f"{axis}, which has shape {wall_shape}."
             )
-        along = [a for a, n in zip(others, shape) if n != 1]
         if np.ndim(given) == 0:
             return _cast(self._whole(read, given), dtype), []
+        with compat.in_trace(self._callers_trace):
+            wall = to_front(jnp.asarray(given).reshape(shape), len(grid) * is_first)
+            along = [a for a, n in zip(others, wall.shape) if n != 1]
+            squeezed = wall.squeeze([k for k, a in enumerate(others) if a not in along])
         # Axes are padded in order. A later one copies this wall's cells by its own rule; an earlier
         # one has lengthened this wall, whose ends are then repeated unless it is periodic.
         later = self.captured.axes[self.captured.axes.index(axis) + 1 :]
@@ -215,8 +226,6 @@ class _Assembler:
             for a, (low, high) in enumerate(self.extensions[window])
             if a in along
         )
-        with compat.in_trace(self._callers_trace):
-            squeezed = jnp.asarray(given).reshape([n for n in shape if n != 1])
         operand = self._add((window, axis, side), squeezed, extension)  # type: ignore[arg-type]
         return _cast(read(Tap(tuple(spans[a] for a in along), operand)), dtype), along
 

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxstencil._api.stencils.fields import Field
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +55,9 @@ def extension_rule(rule: Rule) -> str:
 
 def checked(boundary: Any) -> Any:
     """A copy, checked as far as it can be before the arguments are known."""
-    for entry in boundary.values() if isinstance(boundary, Mapping) else [boundary]:
-        per_axis(entry, len(entry) if isinstance(entry, list | tuple) else 1)
     if isinstance(boundary, Mapping):
-        return {name: copied(entry) for name, entry in boundary.items()}
+        return {name: checked(entry) for name, entry in boundary.items()}
+    per_axis(boundary, len(boundary) if isinstance(boundary, list | tuple) else 1)
     return copied(boundary)
 
 
@@ -76,18 +77,32 @@ def per_axis(boundary: Any, rank: int) -> tuple[Sides, ...]:
     return tuple(map(_sides, boundary))
 
 
-def per_window(
-    boundary: Any, arguments: Sequence[str], rank: int
-) -> list[tuple[Sides, ...] | None]:
-    """The rules for each window, by the argument that holds it. None where a dict leaves it out."""
-    if not isinstance(boundary, Mapping):
-        return [per_axis(boundary, rank)] * len(arguments)
-    if unknown := [name for name in boundary if name not in arguments]:
+def per_window(boundary: Any, fields: Sequence[Field], rank: int) -> list[tuple[Sides, ...] | None]:
+    """The rules for each window. None where a dict leaves it out."""
+    paths = [(field.argument, *field.path) for field in fields]
+    _check_names(boundary, paths, "boundary")
+    found = []
+    for path in paths:
+        entry = boundary
+        for key in path:
+            entry = entry.get(key) if isinstance(entry, Mapping) else entry
+        found.append(None if entry is None else per_axis(entry, rank))
+    return found
+
+
+def _check_names(entry: Any, paths: Sequence[tuple[Any, ...]], where: str) -> None:
+    if not isinstance(entry, Mapping):
+        return
+    names = list(dict.fromkeys(path[0] for path in paths if path))
+    if not names:
+        raise ValueError(f"{where} is a dict of rules by field, but that window is one array.")
+    if unknown := [name for name in entry if name not in names]:
         raise ValueError(
-            f"boundary names {unknown}, but the windows are {sorted(set(arguments))}. Only arrays "
+            f"{where} names {unknown}, but the windows are {sorted(names, key=str)}. Only arrays "
             "that are passed by position are windows."
         )
-    return [per_axis(boundary[name], rank) if name in boundary else None for name in arguments]
+    for name, inner in entry.items():
+        _check_names(inner, [x[1:] for x in paths if x[:1] == (name,)], f"{where}[{name!r}]")
 
 
 def _sides(entry: Any) -> Sides:

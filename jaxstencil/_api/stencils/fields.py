@@ -41,11 +41,12 @@ class Parameters:
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """An array that the kernel sees as a window."""
+    """An array that the kernel sees as a window. `path` leads to it from the argument."""
 
     array: Any
     argument: str
     name: str
+    path: tuple[Any, ...]
 
 
 def find_fields(
@@ -62,10 +63,15 @@ def find_fields(
             name = (
                 argument + (f"[{extra}]" if extra >= 0 else "") + jax.tree_util.keystr(tuple(inner))
             )
-            fields[index] = Field(leaf, argument, name)
+            path = (extra,) * (extra >= 0) + tuple(map(_key, inner))
+            fields[index] = Field(leaf, argument, name, path)
 
     def replace(windows: Sequence[Any]) -> list[Any]:
         replacements = dict(zip(fields, windows))
         return tree.unflatten([replacements.get(i, leaf) for i, (_, leaf) in enumerate(paths)])
 
     return list(fields.values()), replace
+
+
+def _key(entry: Any) -> Any:
+    return next((getattr(entry, x) for x in ("key", "name", "idx") if hasattr(entry, x)), entry)

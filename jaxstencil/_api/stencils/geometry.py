@@ -61,10 +61,8 @@ class Geometry:
 
 
 def lay_out(captured: Captured, options: Options) -> Geometry:
-    axes, sizes = captured.axes, captured.fields[0].array.shape
-    named = boundaries.per_window(
-        options.boundary, [f.argument for f in captured.fields], len(axes)
-    )
+    axes, sizes = captured.axes, captured.shape
+    named = boundaries.per_window(options.boundary, captured.fields, len(axes))
     rules = [dict(zip(axes, sides or boundaries.per_axis("skip", len(axes)))) for sides in named]
     reaches = [
         captured.halo if options.neighborhood and sides else reach

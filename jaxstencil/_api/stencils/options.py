@@ -32,6 +32,7 @@ class Options:
     stride: int | tuple[int, ...]
     dtype: np.dtype | None
     backend: str
+    channels: str | None = None
 
     @classmethod
     def checked(
@@ -44,6 +45,7 @@ class Options:
         stride: Any,
         dtype: Any,
         backend: Any,
+        channels: Any,
     ) -> Options:
         boundary = boundaries.checked(boundary)
         if not isinstance(cval, int | float | complex) and getattr(cval, "shape", None) != ():
@@ -52,6 +54,13 @@ class Options:
             cval = as_wide_array(cval, "cval")
         if not isinstance(backend, str):
             raise TypeError(f"backend must be a name such as 'auto' or 'xla', got {backend!r}.")
+        if not (channels is None or (isinstance(channels, str) and channels in ("first", "last"))):
+            raise ValueError(f"channels must be 'first', 'last' or None, got {channels!r}.")
+        if channels is not None and axes is not None:
+            raise ValueError(
+                "channels and axes both say which axes indices refer to, so give only one. For "
+                "batch axes beside channels, use `jax.vmap`."
+            )
         strides = _ints("stride", stride)
         if min(strides, default=0) < 1:
             raise ValueError(f"stride must be at least 1, got {stride!r}.")
@@ -64,6 +73,7 @@ class Options:
             strides if np.ndim(stride) else strides[0],
             None if dtype is None else _dtype(dtype),
             backend,
+            channels,
         )
 
     def stencil_axes(self, ndim: int) -> tuple[int, ...]:

@@ -24,8 +24,12 @@ class WindowRead:
     offsets: tuple[int | range, ...]
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def box(self) -> tuple[int, ...]:
         return tuple(len(entry) for entry in self.offsets if isinstance(entry, range))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.box + self.window._cell_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +51,9 @@ def from_one_box(
         return None
     places = tuple((each - low) // step for each, low, step in zip(offsets, lows, steps))
     flat = np.ravel_multi_index(places, shape)
-    box = read(WindowRead(window, tuple(x if len(x) > 1 else x[0] for x in ranges))).ravel()
-    if np.array_equal(flat.ravel(), np.arange(box.size)):
-        return box.reshape(flat.shape)
+    box = read(WindowRead(window, tuple(x if len(x) > 1 else x[0] for x in ranges)))
+    box = box.reshape(-1, *window._cell_shape)
+    if np.array_equal(flat.ravel(), np.arange(len(box))):
+        return box.reshape(flat.shape + window._cell_shape)
     is_unique = len(np.unique(flat)) == flat.size
     return box.at[flat.astype(np.int32)].get(mode="promise_in_bounds", unique_indices=is_unique)

@@ -188,7 +188,7 @@ class _Roller:
         return jax.vmap(apply, tuple(axes), axis_size=len(column))(*arrays)
 
     def _reads(self, reads: Sequence[WindowRead]) -> Any:
-        offsets, rank, dim = [], len(reads[0].shape), 0
+        offsets, rank, dim = [], len(reads[0].box), 0
         for entries in zip(*(read.offsets for read in reads)):
             shape = [len(reads), *[1] * rank]
             if isinstance(entries[0], range):

@@ -16,13 +16,12 @@ from jaxstencil._api.arguments.convert import as_array_if_data, as_wide_array, i
 from jaxstencil._api.arguments.static import Static, unwrap_static, wrap_static
 from jaxstencil._api.stencils import sharding
 from jaxstencil._api.stencils.assemble import assemble
-from jaxstencil._api.stencils.capture import Captured, capture
+from jaxstencil._api.stencils.capture import Captured, capture, to_front
 from jaxstencil._api.stencils.explain import explanation
 from jaxstencil._api.stencils.fields import Parameters, find_fields
 from jaxstencil._api.stencils.geometry import Geometry, lay_out
 from jaxstencil._api.stencils.hoist import Halo
 from jaxstencil._api.stencils.options import DefaultZero, Options
-from jaxstencil._base import meshes
 from jaxstencil._ir.kernel import Kernel
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.stencil import stencil_p
@@ -31,11 +30,11 @@ from jaxstencil.primitives.stencil import stencil_p
 @overload
 def stencil(fun: Callable[..., Any], /, **options: Any) -> Stencil: ...
 @overload
-def stencil(fun: None = None, /, **options: Any) -> Callable[[Callable[..., Any]], Stencil]: ...
+def stencil(fun: str | None = None, /, **options: Any) -> Callable[..., Any]: ...
 
 
 def stencil(  # type: ignore[misc]
-    fun: Callable[..., Any] | None = None,
+    fun: Any = None,
     /,
     *,
     boundary: Any = "skip",
@@ -45,7 +44,9 @@ def stencil(  # type: ignore[misc]
     axes: int | Sequence[int] | None = None,
     stride: int | Sequence[int] = 1,
     dtype: Any = None,
+    channels: str | None = None,
     backend: str = "auto",
+    func_or_mode: Any = None,
 ) -> Any:
     """Turn a function of one cell and its neighbours into a function of whole arrays.
 
@@ -53,20 +54,31 @@ def stencil(  # type: ignore[misc]
     `a[-1:2, -1:2]` is the 3x3 block around the cell. All other arguments arrive whole.
 
     Args:
-        fun: the kernel, any pure JAX function that returns a pytree.
+        fun: the kernel, a pure function that returns a pytree. It may use JAX, or Python's
+            control flow, `math` and NumPy as in numba.
         boundary: "skip", "keep", "valid", "constant", "edge", "reflect", "symmetric", "wrap",
             `Dirichlet(v)` or `Neumann(g)`; or an entry per axis, each a rule or a `(low, high)`
-            pair; or a dict of those by argument name.
+            pair; or a dict of those by argument name, in which an argument that is a pytree may
+            have a dict of them by field.
         cval: what "skip" stores and "constant" reads.
         neighborhood: `(low, high)` offsets per axis. Inferred unless an offset depends on data.
         standard_indexing: names of positional arguments that arrive whole.
         axes: the axes that indices refer to, in order. The others are batch axes.
         stride: compute only every n-th cell. An int, or one per axis.
         dtype: cast the result to this.
+        channels: "first" or "last". The grid then has as many axes as the kernel has indices.
+            Any other axes of an argument lie at that end, are read whole, and go there in a result.
         backend: "auto", or the name of the back end that must run the kernel and its derivatives.
+        func_or_mode: numba's name for `fun`. Either may be "constant", numba's name for "skip".
     """
+    given = [x for x in (fun, func_or_mode) if x is not None and x != "constant"]
+    if len(given) > 1:
+        raise TypeError("func_or_mode is another name for the function, so give only one of them.")
+    if "constant" in (fun, func_or_mode) and boundary != "skip":
+        raise TypeError("The mode 'constant' is numba's name for boundary='skip'. Leave it out.")
+    fun = next(iter(given), None)
     options = Options.checked(
-        boundary, cval, neighborhood, standard_indexing, axes, stride, dtype, backend
+        boundary, cval, neighborhood, standard_indexing, axes, stride, dtype, backend, channels
     )
     if fun is None:
         return lambda fun: Stencil(fun, options)
@@ -112,7 +124,8 @@ class Stencil:
         result, geometry = self._on_anything(self._wrapped_call(args, kwargs, out))
         if out is not None:
             uses_out = isinstance(self._options.cval, DefaultZero)
-            _write_back(out, result, geometry.value if uses_out else None)
+            leading = (...,) * (self._options.channels == "first")
+            _write_back(out, result, geometry.value if uses_out else None, leading)
         return result
 
     def halo(self, /, *args: Any, **kwargs: Any) -> Halo:
@@ -171,6 +184,8 @@ class Stencil:
     def _apply(self, args: Any, kwargs: dict[str, Any], out: Any) -> tuple[Any, Static]:
         plan = self._plan(args, kwargs, out)
         results = sharding.apply_placed(plan.kernel, plan.operands, self._options.backend)
+        if self._options.channels == "first":
+            results = [to_front(x, x.ndim - len(plan.geometry.shape)) for x in results]
         return plan.captured.result_tree.unflatten(results), Static(plan.geometry, Geometry)
 
     def _plan(self, args: Any, kwargs: dict[str, Any], out: Any) -> _Plan:
@@ -179,11 +194,10 @@ class Stencil:
         fields, replace = find_fields(args, self._parameters, options.standard_indexing)
         # With jit disabled, NumPy arrays arrive as they are.
         fields = [dataclasses.replace(f, array=jax.numpy.asarray(f.array)) for f in fields]
-        kernel = lambda windows: self._fun(*replace(windows), **kwargs)
-        with meshes.off_mesh():
-            captured = capture(kernel, fields, options)
+        call = lambda fun, windows: fun(*replace(windows), **kwargs)
+        captured = capture(self._fun, call, fields, options)
         geometry = lay_out(captured, options)
-        outs = None if out is None else _checked_out(out, captured, geometry)
+        outs = None if out is None else _checked_out(out, captured, geometry, options)
         return _Plan(captured, geometry, *assemble(captured, geometry, options, outs))
 
 
@@ -191,18 +205,19 @@ def _is_plainly_traced(argument: Any) -> bool:
     return is_ready(argument) or isinstance(argument, float)
 
 
-def _checked_out(out: Any, captured: Captured, geometry: Geometry) -> list[Any]:
+def _checked_out(out: Any, captured: Captured, geometry: Geometry, options: Options) -> list[Any]:
     leaves, tree = jax.tree.flatten(out)
-    shapes = [geometry.shape + value.aval.shape for value in captured.body]
+    grid, is_first = geometry.shape, options.channels == "first"
+    shapes = [x.aval.shape + grid if is_first else grid + x.aval.shape for x in captured.body]
     if tree != captured.result_tree or [np.shape(leaf) for leaf in leaves] != shapes:
         raise ValueError(
             f"out must match the result, whose shape is {captured.result_tree.unflatten(shapes)}; "
             f"got {jax.tree.map(np.shape, out)}."
         )
-    return [jax.numpy.asarray(leaf) for leaf in leaves]
+    return [to_front(jax.numpy.asarray(leaf), len(grid) * is_first) for leaf in leaves]
 
 
-def _write_back(out: Any, result: Any, geometry: Geometry | None) -> None:
+def _write_back(out: Any, result: Any, geometry: Geometry | None, leading: tuple[Any, ...]) -> None:
     """Cells that `geometry` skips are left alone: `out` may be more precise than JAX's copy."""
     is_foreign = lambda x: is_data(x, ()) and not isinstance(x, jax.Array)
     targets = [np.asarray(x) if is_foreign(x) else x for x in jax.tree.leaves(out)]
@@ -223,4 +238,4 @@ def _write_back(out: Any, result: Any, geometry: Geometry | None) -> None:
     values = [np.asarray(value) for _, value in pairs.values()]
     for (leaf, (target, _)), value in zip(pairs.items(), values):
         for box in [()] if geometry is None else geometry.unskipped(leaf):
-            target[box] = value[box]
+            target[*leading, *box] = value[*leading, *box]

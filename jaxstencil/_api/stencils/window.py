@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import batching
 
+from jaxstencil._api.python import WrongGuess
 from jaxstencil._api.stencils import counting
 from jaxstencil._ir.kernel import check_window_size
 
@@ -28,6 +29,13 @@ tap_p = core.Primitive("window_tap")
 position_p = core.Primitive("window_position")
 
 
+class OtherRank(WrongGuess):
+    """With channels, the rank of the grid is found from the kernel's first index."""
+
+    def __init__(self, window: Window, indices: int):
+        self.window, self.indices = window, indices
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Window:
@@ -37,6 +45,7 @@ class Window:
     shape: tuple[int, ...]
     dtype: np.dtype
     _rank: int
+    _channels: str | None = None
 
     @property
     def ndim(self) -> int:
@@ -47,17 +56,25 @@ class Window:
         return math.prod(self.shape)
 
     @property
+    def _cell_shape(self) -> tuple[int, ...]:
+        if self._channels == "first":
+            return self.shape[: self.ndim - self._rank]
+        return self.shape[self._rank :] if self._channels else ()
+
+    @property
     def position(self) -> tuple[jax.Array, ...]:
         """The cell's index along each stencil axis."""
         return tuple(position_p.bind(window=self, axis=axis) for axis in range(self._rank))
 
     def __getitem__(self, index: Any) -> jax.Array:
         entries = index if isinstance(index, tuple) else (index,)
+        if len(entries) != self._rank and self._channels:
+            raise OtherRank(self, len(entries))
         if len(entries) != self._rank:
             raise TypeError(
                 f"Window `{self.name}` has {self._rank} stencil axes but got {len(entries)} "
                 f"indices. Write one offset for each, as in `{self._example()}`, or pass "
-                "`axes=` to the stencil to name the axes that indices refer to."
+                "`channels=` or `axes=` to the stencil to say which axes indices refer to."
             )
         parsed = [self._parse(entry) for entry in entries]
         pattern = tuple(entry if isinstance(entry, int | range) else None for entry in parsed)
@@ -71,11 +88,19 @@ class Window:
                 "half-open: `-1:2` is three cells."
             )
         if not arrays:
-            return counting.moved_out(lambda: tap_p.bind(window=self, pattern=pattern))
+            return counting.moved_out(
+                lambda: self._placed(tap_p.bind(window=self, pattern=pattern))
+            )
         value = tap_p.bind(
             *(jnp.broadcast_to(array, shape) for array in arrays), window=self, pattern=pattern
         )
-        return _in_numpy_order(value, pattern, len(shape))
+        return self._placed(_in_numpy_order(value, pattern, len(shape)))
+
+    def _placed(self, value: jax.Array) -> jax.Array:
+        """A tap gives the channels last."""
+        count = len(self._cell_shape)
+        is_moved = self._channels == "first" and 0 < count < value.ndim
+        return jnp.moveaxis(value, range(-count, 0), range(count)) if is_moved else value
 
     def _parse(self, entry: Any) -> Any:
         if isinstance(entry, slice):
@@ -183,7 +208,8 @@ def _in_numpy_order(value: jax.Array, pattern: tuple[Any, ...], index_rank: int)
 
 def _tap_aval(*indices: Any, window: Window, pattern: tuple[Any, ...]) -> Any:
     sizes = tuple(len(entry) for entry in pattern if isinstance(entry, range))
-    return jax.core.ShapedArray((indices[0].shape if indices else ()) + sizes, window.dtype)
+    shape = (indices[0].shape if indices else ()) + sizes + window._cell_shape
+    return jax.core.ShapedArray(shape, window.dtype)
 
 
 def _batch_tap(indices: Any, dims: Any, **params: Any) -> tuple[Any, int]:

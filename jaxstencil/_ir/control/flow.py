@@ -16,6 +16,8 @@ from jaxstencil._ir.jaxprs import Jaxpr, split
 MOST_TRIPS = 2**31 - 1
 # The names of the primitives that hold a flow.
 MASKED = ("masked_switch", "masked_tangent", "masked_while")
+# Those that run for as long as their data says.
+LOOPS = ("masked_while", "random_gamma", "while")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -18,6 +18,7 @@ from jaxstencil._ir import jaxprs, movement
 from jaxstencil._ir.control import graphs
 from jaxstencil._ir.control.flow import MASKED, Flow, Switch, While
 from jaxstencil._ir.control.lanes import Lanes
+from jaxstencil._ir.graph import Value
 from jaxstencil._ir.jaxprs import Jaxpr, split
 from jaxstencil.primitives.masked import masked_switch_p, masked_while_p
 
@@ -34,6 +35,10 @@ def rewrite(jaxpr: Jaxpr) -> Jaxpr:
     old = jaxpr.jaxpr.eqns
     new = [replacement for eqn in old for replacement in _rewritten(eqn)]
     return jaxpr if all(a is b for a, b in zip(old, new)) else jaxprs.edited(jaxpr, eqns=new)
+
+
+def rewrite_graph(values: Sequence[Value]) -> list[Value]:
+    return list(graphs.map_params({"body": tuple(values)}, _rewritten).get("body", values))
 
 
 def _rewritten(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
@@ -127,6 +132,13 @@ def call_rewritten(
     fun: Callable[..., Any], args: Sequence[Any], transform: Callable[[Jaxpr], Jaxpr] = rewrite
 ) -> Any:
     """`fun(*args)`, traced with its arrays abstract. Other leaves pass in and out as they are."""
+    return rewritten(fun, args, transform)()
+
+
+def rewritten(
+    fun: Callable[..., Any], args: Sequence[Any], transform: Callable[[Jaxpr], Jaxpr]
+) -> Callable[[], Any]:
+    """Traces now, and gives what makes the call."""
     leaves, in_tree = jax.tree.flatten(tuple(args))
     is_traced = list(map(_is_array, leaves))
     outputs: list[Any] = []
@@ -143,8 +155,8 @@ def call_rewritten(
         jaxpr = transform(jax.make_jaxpr(of_arrays)(*arrays))
     out_tree, flags, others = outputs
     # Unlike `jaxprs.call`, this leaves `debug_nans` on.
-    results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arrays)
-    return out_tree.unflatten(jaxprs.place(results, flags, others))
+    results = lambda: jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *arrays)
+    return lambda: out_tree.unflatten(jaxprs.place(results(), flags, others))
 
 
 def _is_array(x: Any) -> bool:

@@ -1,0 +1,5 @@
+"""Traces functions that use Python's own control flow, `math` and NumPy on traced values."""
+
+from jaxstencil._api.python.door import WrongGuess, explained, traced_either_way
+
+__all__ = ["WrongGuess", "explained", "traced_either_way"]

@@ -1,0 +1,90 @@
+"""Traces a function as JAX would, and only if that fails as Python."""
+
+from __future__ import annotations
+
+import functools
+import random
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxstencil._api.python import library, runtime
+from jaxstencil._base import compat
+
+T = TypeVar("T")
+Function = Callable[..., Any]
+
+_FIXES = {
+    jax.errors.TracerBoolConversionError: (
+        "Python needs to know a traced test here, out of sight of this function's own code. Write "
+        "it as an `if`, or use `jnp.where`."
+    ),
+    jax.errors.TracerArrayConversionError: (
+        "This hands a traced value to NumPy or to compiled code. Write it with `jnp`."
+    ),
+    jax.errors.TracerIntegerConversionError: (
+        "Python needs an int here, and got a traced value. Pass a Python int (under an outer "
+        "`jit`, a static argument)."
+    ),
+    jax.errors.ConcretizationTypeError: (
+        "This needs a value that is known only when the code runs. The size of an array cannot "
+        "depend on one: fill what is left out with NaN, and use a function such as `np.nanmedian`."
+    ),
+}
+_NO_SOURCE = (
+    "Python's `if`, `math` and NumPy work on traced values only in a function whose source can be "
+    "read. That of `{}` cannot, or has changed since it was loaded. Put it in a file or a notebook "
+    "cell and load it again, or write `jnp.where`, `lax.while_loop` and `jnp`."
+)
+
+
+class WrongGuess(Exception):
+    """The caller of `traced_either_way` should try again. The user's function is not at fault."""
+
+
+def traced_either_way(trace: Callable[[Callable[[Function], Function]], T]) -> tuple[T, bool]:
+    """`trace(wrap)`, which wraps the user's functions, and whether they had to be translated.
+
+    So whatever JAX can trace keeps the meaning that JAX gives it, and needs no source.
+    """
+    draws = _draws()
+    try:
+        result = trace(lambda fun: fun)
+    except WrongGuess:
+        raise
+    except Exception:
+        pass
+    else:
+        if _draws() != draws:
+            warnings.warn(library.RANDOM, stacklevel=2)
+        return result, False
+    with runtime.noting_unread() as unread:
+        try:
+            return trace(lambda fun: functools.partial(runtime.outermost, fun)), True
+        except (TypeError, ValueError, IndexError) as error:
+            cause = error.__cause__ or error
+            fix = next((fix for kind, fix in _FIXES.items() if isinstance(cause, kind)), None)
+            if fix is None:
+                raise
+            frames = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+            fix = next((_NO_SOURCE.format(x.co_name) for x in unread if x in frames), fix)
+            raise explained(error, fix) from None
+
+
+def explained(error: BaseException, fix: str) -> TypeError:
+    """An error that says `fix` and shows the user's line, with the traceback of `error`."""
+    libraries = sysconfig.get_path("purelib"), compat.OWN_FOLDER, *jax.__path__
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [x for x in frames if not x.filename.startswith(libraries)]
+    line = f"\n  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
+    return TypeError(fix + line).with_traceback(error.__traceback__)
+
+
+def _draws() -> Any:
+    """Changes when a number is drawn from a global generator."""
+    return random.getstate(), repr(np.random.get_state(legacy=False)["state"].get("pos"))
