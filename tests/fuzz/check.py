@@ -8,7 +8,7 @@ import importlib.util
 import jax
 import numpy as np
 
-from tests.fuzz import loops, plain, rings, stencils, stepping, views
+from tests.fuzz import loops, plain, python, rings, stencils, stepping, views
 from tests.fuzz.program import UNFUSED, Dice, Program, is_float
 from tests.fuzz.transformations import TRANSFORMATIONS, difference_step
 from tests.stepping.programs import random_schedule
@@ -34,6 +34,7 @@ FAMILIES = {
     "recurrence": (loops.recurrence, 10, FLOATS * 5 + INTEGERS),
     "signal": (loops.signal, 2, FLOATS),
     "wide stencil": (functools.partial(stencils.stencil, wide=True), 3, FLOATS * 3 + NARROW),
+    "python": (python.kernel, 5, FLOATS),
 }
 _DEPTHS = [0.52, 0.32, 0.115, 0.035, 0.01]
 _LAYERS = ["jit", "checkpoint", "fuse", "masked", "scan", "scan", *["vmap", "jvp", "grad"] * 3]

@@ -113,6 +113,18 @@ def from_numpy(a):
     return spread + cast + np.max(np.array([a[0, 1], a[1, 0], 0.0])) + np.exp(a[0, 0])
 
 
+def types_of_numba(a):
+    whole = np.zeros(2, numba.int32)
+    whole[0] = numba.float32(a[0, 1] * 5)
+    return whole[0] + np.ones(2, dtype=numba.types.float64).sum()
+
+
+def extremes_of_nan(a):
+    x = a[0, 1] if a[0, 1] > 0 else np.nan
+    firsts = math.isnan(max(x, 0.5)) + 2 * math.isnan(min(x, 0.5))
+    return firsts + 4 * math.isnan(max(0.5, x)) + 8 * math.isnan(min(0.5, x, 1.0))
+
+
 def from_cmath(a):
     return (cmath.exp(1j * a[0, 0]) * cmath.sqrt(a[0, 1])).imag
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._api.python.values import is_array, is_traced
+from jaxstencil._api.python.values import is_array, is_opaque, is_traced
 
-GIVE_VIEWS = ("ravel", "reshape", "squeeze", "swapaxes", "transpose")
-_NO_VARIABLE_SIZE = (
+_VIEWING_METHODS = ("ravel", "reshape", "squeeze", "swapaxes", "transpose")
+NO_VARIABLE_SIZE = (
     "The size of an array cannot depend on a traced value. Fill what is left out with NaN and use "
     "a function such as `np.nanmedian`, or loop over `range(n)`."
 )
@@ -30,8 +31,12 @@ class Array:
 
     def __init__(self, value: Any, owner: Any, *, is_numpy: bool):
         self.owner, self.level, self.is_numpy = owner, owner.trace, is_numpy
-        self.is_ambiguous = False
-        self._value = value
+        self.key, self._value = next(owner.keys), value
+
+    @functools.cached_property
+    def layout(self) -> np.ndarray:
+        """A stand-in, of which NumPy takes a view just where it would of this."""
+        return np.empty(self.get().shape, bool)
 
     @property
     def base(self) -> Array:
@@ -50,7 +55,7 @@ class Array:
         if isinstance(old, np.ndarray) and not is_traced((index, value)):
             (new := old.copy())[index] = value
         else:
-            _check_index(old, index)
+            index = _checked_index(old, index)
             new = jnp.asarray(old)
             value = jnp.asarray(value)
             value = value if value.dtype == new.dtype else value.astype(new.dtype)
@@ -64,8 +69,15 @@ class Array:
         value = item(self.get(), index)
         entries = index if isinstance(index, tuple) else (index,)
         if not value.ndim or any(isinstance(x, list) or getattr(x, "ndim", 0) for x in entries):
-            return boxed(value, self.owner, is_numpy=self.is_numpy)
-        return View(self, lambda array: item(array, index))
+            return self._like(value)
+        known = tuple(0 if is_traced(x) else x for x in entries)
+        return View(self, lambda array: item(array, index), self.layout[known])
+
+    def rearranged(self, pick: Callable[[Any], Any]) -> Any:
+        """`pick` only moves elements. NumPy decides whether that makes a copy."""
+        if np.may_share_memory(layout := pick(self.layout), self.layout):
+            return View(self, pick, layout)
+        return self._like(pick(self.get()))
 
     def sort(self, axis: int = -1, kind: Any = None) -> None:
         self.write(..., (jnp if is_traced(self.get()) else np).sort(self.get(), axis))
@@ -76,11 +88,22 @@ class Array:
     def copy(self) -> Array:
         return Array(self.get(), self.owner, is_numpy=True)
 
+    def flatten(self) -> Any:
+        return self._like(self.get().flatten())
+
+    def astype(self, dtype: Any) -> Any:
+        return self._like(self.get().astype(dtype))
+
+    def _like(self, value: Any) -> Any:
+        return boxed(value, self.owner, is_numpy=self.is_numpy)
+
     def __getattr__(self, name: str) -> Any:
         if name == "T":
-            return View(self, lambda array: array.T)
-        if name in GIVE_VIEWS:
-            return lambda *args, **kwargs: View(self, operator.methodcaller(name, *args, **kwargs))
+            return self.transpose()
+        if name == "flat":
+            return View(self, lambda array: array.ravel(), self.layout.ravel())
+        if name in _VIEWING_METHODS:
+            return lambda *xs, **named: self.rearranged(operator.methodcaller(name, *xs, **named))
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(plain(self), name)
@@ -101,13 +124,9 @@ class Array:
 class View(Array):
     """Some elements of another array, whose writes it sees."""
 
-    def __init__(self, whole: Array, pick: Callable[[Any], Any]):
-        self.owner, self.is_numpy, self._whole, self._pick = (
-            whole.owner,
-            whole.is_numpy,
-            whole,
-            pick,
-        )
+    def __init__(self, whole: Array, pick: Callable[[Any], Any], layout: np.ndarray):
+        self.owner, self.is_numpy, self.layout = whole.owner, whole.is_numpy, layout
+        self._whole, self._pick = whole, pick
         self._last: tuple[Any, ...] = (None, None, None)
 
     @property
@@ -131,17 +150,19 @@ class View(Array):
 def item(array: Any, index: Any) -> Any:
     if isinstance(array, np.ndarray) and not is_traced(index):
         return array[index]
-    _check_index(array, index)
-    return jnp.asarray(array)[jnp.asarray(index) if isinstance(index, list) else index]
+    return jnp.asarray(array)[_checked_index(array, index)]
 
 
-def _check_index(array: Any, index: Any) -> None:
+def _checked_index(array: Any, index: Any) -> Any:
     """JAX would clamp a constant index that is out of bounds, or drop the write."""
     entries = index if isinstance(index, tuple) else (index,)
     if any(isinstance(x, slice) and is_traced(x) for x in entries):
-        raise TypeError(_NO_VARIABLE_SIZE)
+        raise TypeError(NO_VARIABLE_SIZE)
     if array.ndim and all(isinstance(x, int | np.integer | slice) for x in entries):
         np.broadcast_to(0, array.shape)[index]
+    if isinstance(index, list):
+        return jnp.asarray(index) if is_traced(index) else np.asarray(index)
+    return index
 
 
 def boxed(value: Any, owner: Any, *, is_numpy: bool = False) -> Any:
@@ -159,22 +180,38 @@ def plain(x: Any, wrap: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
         return value
     if isinstance(x, jax.Array | np.ndarray | int | float):
         return x
-    leaves, tree = _children(x)
-    if tree is None:
+    old, rebuild = children(x)
+    if rebuild is None:
         return wrap(x)
-    new = list(map(functools.partial(plain, wrap=wrap), leaves))
-    return x if all(map(operator.is_, new, leaves)) else tree(new)
+    new = [plain(child, wrap) for child in old.values()]
+    return x if all(map(operator.is_, new, old.values())) else rebuild(new)
 
 
-def objects_in(x: Any) -> Iterator[Any]:
-    yield x.base if isinstance(x, Array) else x
-    for child in _children(x)[0]:
-        yield from objects_in(child)
+def changeable_parts(x: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The arrays, lists and dicts in a pytree, and the path to each."""
+    if isinstance(x, Array | list | dict):
+        yield path, x.base if isinstance(x, Array) else x
+    for key, child in children(x)[0].items():
+        yield from changeable_parts(child, (*path, key))
 
 
-def _children(x: Any) -> tuple[list[Any], Callable[[list[Any]], Any] | None]:
+def reachable(x: Any) -> Iterator[Any]:
+    """What `x` holds at any depth, as items or as attributes."""
+    seen, unseen = {}, [x]
+    while unseen:
+        if id(x := unseen.pop()) in seen or is_array(x):
+            continue
+        seen[id(x)] = x
+        yield x.base if isinstance(x, Array) else x
+        unseen += children(x)[0].values()
+        if not (isinstance(x, Array | ModuleType) or callable(x)):
+            unseen.append(getattr(x, "__dict__", None))
+
+
+def children(x: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any] | None]:
+    """Those of a pytree's root, by key or by place, and how to make a root with others."""
     if type(x) is dict:  # JAX would sort it.
-        return list(x.values()), lambda new: dict(zip(x, new))
+        return x, lambda new: dict(zip(x, new))
     tree: Any
-    leaves, tree = jax.tree.flatten(x, is_leaf=lambda node: node is not x)
-    return ([], None) if leaves and leaves[0] is x else (leaves, tree.unflatten)
+    leaves, tree = jax.tree.flatten(x, is_leaf=lambda node: node is not x or is_opaque(x))
+    return ({}, None) if leaves and leaves[0] is x else (dict(enumerate(leaves)), tree.unflatten)

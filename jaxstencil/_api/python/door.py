@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
+import re
 import sysconfig
 import traceback
 import warnings
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxstencil._api.python import library, runtime
+from jaxstencil._api.python import arrays, calls, library
 from jaxstencil._base import compat
 
 T = TypeVar("T")
@@ -32,8 +33,22 @@ _FIXES = {
         "`jit`, a static argument)."
     ),
     jax.errors.ConcretizationTypeError: (
-        "This needs a value that is known only when the code runs. The size of an array cannot "
-        "depend on one: fill what is left out with NaN, and use a function such as `np.nanmedian`."
+        f"This needs a value that is known only when the code runs. {arrays.NO_VARIABLE_SIZE}"
+    ),
+    jax.errors.NonConcreteBooleanIndexError: (
+        f"A traced mask picks a number of elements that is not known. {arrays.NO_VARIABLE_SIZE}"
+    ),
+    RecursionError: "A recursion that only a traced test would end goes on for ever. Write a loop.",
+}
+# These errors have no type of their own.
+_FIXES_BY_TEXT = {
+    "Shapes must be 1D sequences of concrete values": arrays.NO_VARIABLE_SIZE,
+    "unhashable type: '.*Tracer'": (
+        "A traced value cannot be a key of a dict or a member of a set. Index a list or an array."
+    ),
+    "An overflow was encountered|Python int.* (too large|out of bounds) ": (
+        "A Python int here does not fit the type of the traced value that it meets, which is int32 "
+        "unless `jax_enable_x64` is set. Use a smaller one, or `math.inf`."
     ),
 }
 _NO_SOURCE = (
@@ -63,16 +78,17 @@ def traced_either_way(trace: Callable[[Callable[[Function], Function]], T]) -> t
         if _draws() != draws:
             warnings.warn(library.RANDOM, stacklevel=2)
         return result, False
-    with runtime.noting_unread() as unread:
+    with calls.noting_unread() as unread:
         try:
-            return trace(lambda fun: functools.partial(runtime.outermost, fun)), True
-        except (TypeError, ValueError, IndexError) as error:
+            return trace(lambda fun: functools.partial(calls.outermost, fun)), True
+        except (TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
             cause = error.__cause__ or error
-            fix = next((fix for kind, fix in _FIXES.items() if isinstance(cause, kind)), None)
-            if fix is None:
+            fixes = [fix for kind, fix in _FIXES.items() if isinstance(cause, kind)]
+            fixes += [fix for text, fix in _FIXES_BY_TEXT.items() if re.match(text, str(cause))]
+            if not fixes:
                 raise
             frames = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-            fix = next((_NO_SOURCE.format(x.co_name) for x in unread if x in frames), fix)
+            fix = next((_NO_SOURCE.format(x.co_name) for x in unread if x in frames), fixes[0])
             raise explained(error, fix) from None
 
 

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 import random
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,8 @@ import scipy.special
 from jax import lax
 from jax.scipy import special
 
-from jaxstencil._api.python import values
+from jaxstencil._api.python import runtime, values
+from jaxstencil._api.python.arrays import plain
 from jaxstencil._api.python.loops import TracedRange
 from jaxstencil._api.python.paths import truth
 
@@ -30,9 +32,16 @@ RANDOM = (
     "`jax.random.uniform(jax.random.fold_in(key, a.position[0]))`."
 )
 _TAKE_LISTS = "block column_stack concatenate dstack hstack select stack vstack"
+_REARRANGE = """atleast_1d atleast_2d expand_dims flip fliplr flipud moveaxis ravel reshape rot90
+    squeeze swapaxes transpose"""
 # NumPy's and SciPy's own ufuncs have no module.
 _COUNTERPARTS = [(np, jnp), (np.linalg, jnp.linalg), (np.fft, jnp.fft), (scipy.special, special)]
 _MATH_NAMES = {"fabs": "abs", "fmod": "fmod", "pow": "power", "phase": "angle"}
+
+
+def replacement(fun: Any) -> Function | None:
+    """What to call in place of `fun` in any case, with the arrays themselves."""
+    return next((ours for theirs, ours in _REPLACEMENTS if fun is theirs), None)
 
 
 def counterpart(fun: Any) -> Function | None:
@@ -44,8 +53,6 @@ def counterpart(fun: Any) -> Function | None:
         return _from_math(name, complex if module == "cmath" else float)
     if isinstance(fun, type) and issubclass(fun, np.generic):
         return functools.partial(_cast, fun)
-    if type(fun).__module__.startswith("numba.core.types"):
-        return functools.partial(_cast, "bool" if fun.name == "boolean" else fun.name)
     if isinstance(getattr(fun, "__self__", None), np.ufunc):
         return _as_numpy(f"{fun.__self__.__name__}.{name}", jnp)
     if isinstance(array := getattr(fun, "__self__", None), np.ndarray):
@@ -61,9 +68,43 @@ def is_numpy(fun: Any) -> bool:
     return isinstance(fun, np.ufunc) or str(getattr(fun, "__module__", "")).startswith("numpy")
 
 
+def is_numba(fun: Any, name: str) -> bool:
+    return getattr(fun, "__name__", "") == name and fun.__module__.startswith("numba")
+
+
 def is_global_draw(fun: Any) -> bool:
-    owner = getattr(fun, "__self__", None)
-    return owner is not None and owner in (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+    generators = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+    return any(getattr(fun, "__self__", None) is x for x in generators)
+
+
+def may_change_first(fun: Any) -> bool:
+    """As `list.append` and `heapq.heappush` do their first argument."""
+    is_method = isinstance(fun, types.MethodDescriptorType)
+    return is_method or getattr(fun, "__module__", None) in ("_bisect", "_heapq", "_operator")
+
+
+def rearranges(fun: Any) -> bool:
+    return any(fun is getattr(np, name) for name in _REARRANGE.split())
+
+
+def leaves_alone(fun: Any, old: Any, dtype: Any = None, *others: Any, **named: Any) -> bool:
+    """Whether this call gives back its first argument, whose dtype is `old`."""
+    if fun not in (np.asarray, np.asanyarray, np.ascontiguousarray) or others or named:
+        return False
+    canonical = jax.dtypes.canonicalize_dtype
+    return dtype is None or canonical(as_dtype(dtype)) == canonical(old)
+
+
+def without_garbage(fun: Any) -> Any:
+    """What an empty array holds would become constants of the code, and differ at each trace."""
+    return np.zeros if fun is np.empty else np.zeros_like if fun is np.empty_like else fun
+
+
+def as_dtype(x: Any) -> Any:
+    """NumPy's type for one of numba's. Anything else is left as it is."""
+    if type(x).__module__ != "numba.core.types.scalars":
+        return x
+    return np.dtype("bool" if x.name == "boolean" else x.name).type
 
 
 def _as_numpy(name: str, module: Any) -> Function:
@@ -119,32 +160,54 @@ def _whole(rounded: Function, x: Any) -> Any:
     return _as_kind(int, rounded(x) if jnp.issubdtype(x.dtype, jnp.floating) else x)
 
 
-def _extreme(beats: Function, *args: Any, key: Function = lambda x: x, **default: Any) -> Any:
+def _extreme(kind: str, *args: Any, key: Function | None = None, **default: Any) -> Any:
     """As in Python, the first wins a tie, and a NaN neither wins nor loses."""
-    best, *others = args if len(args) > 1 else list(args[0]) or [default["default"]]
-    score = key(best)
+    items = args if len(args) > 1 else list(*args)
+    if not items:
+        return max(items, **default)
+    best, *others = ((x, key(x)) if key else (x,) for x in items)
     for other in others:
-        wins = truth(beats(other_score := key(other), score))
-        pairs = (other, other_score), (best, score)
-        best, score = values.chosen([wins], pairs) if values.is_traced(wins) else pairs[not wins]
-    return best
+        wins = truth(runtime.operate(kind, other[-1], best[-1]))
+        best = (
+            runtime.pick([wins], [other, best]) if values.is_traced(wins) else (best, other)[wins]
+        )
+    return best[0]
+
+
+def _sum(items: Any, start: Any = 0) -> Any:
+    return functools.reduce(functools.partial(runtime.operate, "Add"), items, start)
+
+
+def _enumerate(array: Any) -> Any:
+    return zip(np.ndindex(array.shape), array.ravel())
 
 
 def _logical(combine: Function, start: bool, items: Any) -> Any:
     return functools.reduce(combine, map(truth, items), start)
 
 
-def _sorted(items: Any, *, reverse: bool = False) -> list[Any]:
-    array = jnp.asarray(list(items))
-    if array.ndim != 1:
-        raise TypeError("`sorted` takes traced numbers only. Use `np.argsort` for records.")
-    return list(jnp.sort(array, descending=reverse))
+def sorted_(items: Any, *, key: Function | None = None, reverse: bool = False) -> list[Any]:
+    # Equal items keep their order, even in reverse.
+    step = -1 if reverse else 1
+    items = list(items)[::step]
+    keys = plain(list(map(key, items)) if key else items)
+    if not values.is_traced(keys):
+        ordered = [items[i] for i in sorted(range(len(items)), key=keys.__getitem__)]
+    elif key is None and all(values.is_numeric(x) and not np.ndim(x) for x in keys):
+        ordered = list(jnp.sort(jnp.asarray(keys)))
+    else:
+        columns = zip(*map(jax.tree.leaves, keys), strict=True)
+        order = jnp.lexsort([jnp.asarray(column) for column in columns][::-1])
+        ordered = [runtime.picked(items, i) for i in order]
+    return runtime.made(ordered[::step])
 
 
 def traced_range(*bounds: Any) -> TracedRange:
     if not all(jnp.issubdtype(jnp.result_type(x), jnp.integer) and not jnp.ndim(x) for x in bounds):
         raise TypeError("`range` takes integers. Convert a traced bound with `int`.")
-    start, stop, step = [*[0] * (len(bounds) == 1), *map(values.widened, bounds), 1][:3]
+    is_unsigned = lambda x: jnp.issubdtype(jnp.result_type(x), jnp.unsignedinteger)
+    signed = [_cast(int, x) if is_unsigned(x) else values.widened(x) for x in bounds]
+    start, stop, step = [*[0] * (len(bounds) == 1), *signed, 1][:3]
     return TracedRange(start, stop, step)
 
 
@@ -157,6 +220,13 @@ def _is_close(x: Any, y: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) ->
     return (x == y) | ((abs(x - y) <= allowed) & jnp.isfinite(x - y))
 
 
+_REPLACEMENTS: list[tuple[Any, Function]] = [
+    (max, functools.partial(_extreme, "Gt")),
+    (min, functools.partial(_extreme, "Lt")),
+    (sorted, sorted_),
+    (sum, _sum),
+    (np.ndenumerate, _enumerate),
+]
 _BUILT_IN: dict[str, Function] = {
     "all": functools.partial(_logical, operator.and_, True),
     "any": functools.partial(_logical, operator.or_, False),
@@ -168,11 +238,8 @@ _BUILT_IN: dict[str, Function] = {
     ),
     "float": functools.partial(_as_kind, float),
     "int": functools.partial(_as_kind, int),
-    "max": functools.partial(_extreme, operator.gt),
-    "min": functools.partial(_extreme, operator.lt),
     "range": traced_range,
     "round": lambda x, ndigits=None: _whole(jnp.rint, x) if ndigits is None else x.round(ndigits),
-    "sorted": _sorted,
 }
 _MATH: dict[str, Function] = {
     **{name: functools.partial(_whole, getattr(jnp, name)) for name in ("ceil", "floor", "trunc")},

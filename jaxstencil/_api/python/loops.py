@@ -21,14 +21,17 @@ from jaxstencil._api.python.paths import (
     NEXT,
     RETURN,
     UNBOUND,
+    Contents,
     Jump,
     Paths,
     Slot,
     Spoiled,
     State,
     Variable,
+    is_one,
     truth,
 )
+from jaxstencil._api.python.sharing import Fact
 
 Block = Callable[..., Any]
 
@@ -140,7 +143,9 @@ class _Rolled:
         self.paths, self.test, self.body = paths, test, body
         self.types: dict[Slot, Any] = {}
         self.examples: dict[Slot, list[Any]] = {}
-        self.unalike: dict[Slot, str] = {}
+        self.unalike: dict[Slot, Spoiled] = {}
+        self.facts: set[Fact] = set()
+        self.first_key = next(paths.keys)
 
     def run(self, going: Any = True) -> None:
         paths, live = self.paths, self.paths.trace.live
@@ -155,7 +160,6 @@ class _Rolled:
                 self._enter(self._settled())
             finally:
                 paths.trace.live, paths.is_in_traced_loop = live, was_inside
-            paths.mark_shared(self.examples)
             broke, returned, result = (x.get() for x in own[1:])
         if isinstance(result, Spoiled):
             raise TypeError(f"This loop returns {result.reason}. Return values of one shape.")
@@ -178,11 +182,20 @@ class _Rolled:
 
     def _enter(self, carried: list[Any]) -> None:
         self.paths.restore(self.before)
+        facts = self.facts | self._facts(self.before)
         for slot, value in zip(self.types, carried):
-            if not isinstance(self.before[slot], Spoiled):
-                slot.set(self.paths.like(value, self.examples.get(slot, []), slot))
-        for slot, reason in self.unalike.items():
-            self.paths.spoil(slot, reason)
+            if isinstance(slot, Array):
+                slot.set(value)
+            elif not isinstance(self.before[slot], Spoiled):
+                slot.set(self.paths.like(value, self.examples.get(slot, [])))
+        self.paths.sharing.record({slot: slot.get() for slot in self.types}, facts)
+        for slot, spoiled in self.unalike.items():
+            self.paths.spoil(slot, spoiled)
+
+    def _facts(self, state: State) -> set[Fact]:
+        """What a trip has made is gone by the next, unless it is carried."""
+        facts = self.paths.sharing.facts({slot: state[slot] for slot in self.types})
+        return {x for x in facts if not isinstance(x[1], int) or x[1] < self.first_key}
 
     def _trip(self, carried: list[Any]) -> list[Any]:
         paths, mark = self.paths, len(self.paths.waiting)
@@ -200,8 +213,11 @@ class _Rolled:
             given, after = paths.completed(given), paths.state()
             self.before = paths.completed(self.before)
             outer = [x for x in after if getattr(x, "level", None) is not paths.trace]
-            changed = [x for x in outer if not values.is_same(after[x], given[x])]
-            if any([self._has_grown(slot, after[slot]) for slot in changed]):  # noqa: C419
+            changed = [x for x in outer if not is_one(after[x], given[x], x)]
+            grown = [slot for slot in changed if self._has_grown(slot, after[slot])]
+            facts = self._facts(after) - self.facts
+            self.facts |= facts
+            if grown or facts:
                 raise _Unsettled
             return [self._typed(slot, after[slot]) for slot in self.types]
 
@@ -214,15 +230,16 @@ class _Rolled:
             return False
         old = self.types.get(slot, self.before[slot])
         examples = [x for x in (old, new) if x is not UNBOUND and not isinstance(x, Spoiled)]
-        if slot not in self.examples:
-            self.examples[slot] = [self.before[slot], *[new] * isinstance(new, Array)]
+        self.examples.setdefault(slot, examples)
         try:
             if isinstance(new, Spoiled):
-                raise values.Unalike(new.reason)
+                raise values.Unalike
             columns, structure = values.in_columns(plain(examples))
             types = structure.unflatten(map(values.common_type, columns))
         except values.Unalike as error:
-            self.unalike[slot] = str(error)
+            if self.paths.is_guessing and isinstance(slot, Contents):
+                raise NeedsConstant from None
+            self.unalike[slot] = new if isinstance(new, Spoiled) else Spoiled(str(error))
             self.types.pop(slot, None)
             return True
         has_grown = slot not in self.types or jax.tree.leaves(types) != jax.tree.leaves(old)

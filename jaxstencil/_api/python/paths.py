@@ -10,16 +10,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import CellType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from jaxstencil._api.python.arrays import Array, boxed, objects_in, plain
+from jaxstencil._api.python.arrays import Array, boxed, changeable_parts, children, plain, reachable
 from jaxstencil._api.python.liveness import LiveTrace
-from jaxstencil._api.python.values import Unalike, chosen, is_same, is_traced
+from jaxstencil._api.python.sharing import Fact, Sharing
+from jaxstencil._api.python.values import Unalike, chosen, is_opaque, is_same, is_traced
 from jaxstencil._base import compat
 
 # How a path ends. Three are named as their statements are. One that is GONE has split into others.
@@ -37,6 +40,13 @@ class Spoiled:
     """Stands for a variable that the paths disagree on. That matters only if it is read."""
 
     reason: str
+    fix: str = "Give it numbers or arrays of one shape on every path, such as `np.zeros(9)`."
+
+
+_STALE = Spoiled(
+    "what has since been changed under another name",
+    "Assign a copy, as in `best = values.copy()`, or change each in a branch of its own.",
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,6 +74,7 @@ class Contents:
 
     container: Any
     level: Any
+    key: int
 
     def get(self) -> Any:
         return (frozenset if isinstance(self.container, set) else type(self.container).copy)(
@@ -96,6 +107,7 @@ class Paths:
         self.originals: State = {}
         self.failure: Exception | None = None
         self.is_in_traced_loop = self.is_guessing = False
+        self.keys, self.sharing = itertools.count(), Sharing(lambda x: self._slot_of(x).key)
         self._contents: dict[int, Contents] = {}
 
     @property
@@ -113,14 +125,24 @@ class Paths:
             self.trace.close()
             is_gone = lambda slot: getattr(slot, "level", None) is self.trace
             self.originals = {x: old for x, old in self.originals.items() if not is_gone(x)}
+            self._contents = {i: x for i, x in self._contents.items() if not is_gone(x)}
             self.trace = outer
 
-    def made(self, container: Any) -> None:
-        self._contents.setdefault(id(container), Contents(container, self.trace))
+    def made(self, container: Any) -> Any:
+        self._slot_of(container, self.trace)
+        return container
 
-    def before_changing(self, container: Any) -> None:
-        slot = self._contents.setdefault(id(container), Contents(container, None))
+    def _slot_of(self, x: Any, level: Any = None) -> Array | Contents:
+        if isinstance(x, Array):
+            return x
+        return self._contents.setdefault(id(x), Contents(x, level, next(self.keys)))
+
+    def before_changing(self, x: Any) -> None:
+        slot = self._slot_of(x)
         self.originals.setdefault(slot, slot.get())
+        if partners := self.sharing.partners.get(slot.key):
+            key = lambda x: (x if isinstance(x, Array) else self._contents.get(id(x), slot)).key
+            self._spoil_holders(lambda x: key(x) in partners, _STALE)
 
     def before_writing(self, array: Array) -> None:
         if compat.current_trace() is not self.trace:
@@ -128,12 +150,7 @@ class Paths:
                 "An array cannot be written to from a function that JAX traces, such as the body "
                 "of a `lax` loop. Use Python's loop, or return the new array."
             )
-        if array.is_ambiguous:
-            raise TypeError(
-                "Whether another variable shares this array depends on a traced test. Assign a "
-                "copy, as in `best = values.copy()`."
-            )
-        self.originals.setdefault(array, array.get())
+        self.before_changing(array)
 
     def state(self) -> State:
         return {slot: slot.get() for slot in (*self.variables, *self.originals)}
@@ -196,26 +213,29 @@ class Paths:
     def _merge(self, paths: Sequence[Path], tests: Sequence[Any], dead: list[Variable]) -> Any:
         result = Variable("")
         states = [self.completed(path.state) | {result: path.value} for path in paths]
-        merged, options = dict(states[0]), dict[Slot, list[tuple[Any, Any]]]()
-        for slot in merged.keys() - dead:
-            if any(not _is_one(x[slot], merged[slot], slot) for x in states):
-                options[slot] = []
+        merged, facts = dict(states[0]), set[Fact]()
+        options: dict[Slot, list[tuple[Any, Any]]] = {
+            slot: []
+            for slot, first in merged.items()
+            if slot not in dead and any(not is_one(x[slot], first, slot) for x in states)
+        }
         for test, state in zip(tests, states):
             self.restore(state)
+            facts |= self.sharing.facts({slot: state[slot] for slot in options})
             for slot in options:
                 if state[slot] is not UNBOUND:
-                    options[slot].append((test, plain(state[slot])))
-        unalike: dict[Slot, str] = {}
-        for slot in [slot for slot in merged if slot in options]:
+                    options[slot].append((test, _snapshot(state[slot])))
+        unalike: dict[Slot, Spoiled] = {}
+        for slot in options:
             try:
                 merged[slot] = self._one_of(slot, options[slot], [x[slot] for x in states])
             except Unalike as error:
-                unalike[slot] = str(error)
+                unalike[slot] = Spoiled(str(error))
         self.restore(merged)
         result.set(merged[result])
-        self.mark_shared({slot: [x[slot] for x in states] for slot in options}, dead)
-        for slot, reason in unalike.items():
-            self.spoil(slot, reason, result)
+        self.sharing.record({slot: merged[slot] for slot in options}, facts)
+        for slot, spoiled in unalike.items():
+            self.spoil(slot, spoiled, result)
         if isinstance(value := result.get(), Spoiled):
             raise TypeError(
                 f"A traced test decides whether this gives {value.reason}. Make every path give "
@@ -229,49 +249,59 @@ class Paths:
         bound = [x for x in given if x is not UNBOUND]
         if all(x is bound[0] for x in bound) and isinstance(slot, Variable):
             return bound[0]
-        return self.like(chosen(*zip(*options)), bound, slot)
+        value = chosen(*zip(*options))
+        return value if isinstance(slot, Array) else self.like(value, bound, keeps=True)
 
-    def like(self, value: Any, examples: Sequence[Any], slot: Slot) -> Any:
-        """With an `Array` for each array in it, if it is for a variable or a container."""
-        if isinstance(slot, Array):
-            return value
-        is_numpy = any(x.is_numpy for x in objects_in(list(examples)) if isinstance(x, Array))
-        rebuilt = lambda x: self.like(x, examples, slot)
-        if type(value) in (list, tuple):
-            return type(value)(map(rebuilt, value))
-        return boxed(value, self, is_numpy=is_numpy)
+    def pick(self, tests: Sequence[Any], items: Sequence[Any]) -> Any:
+        """The item whose test holds, or else the last."""
+        value = self.like(chosen(tests, plain(list(items))), items, keeps=True)
+        facts = (fact for x in items for fact in self.sharing.facts({None: x}))
+        self.sharing.record({None: value}, list(facts))
+        return value
 
-    def mark_shared(self, sources: dict[Slot, list[Any]], dead: Collection[Variable] = ()) -> None:
-        """A merged array is a new one, so it would miss the writes to one that it may be."""
-        holders: dict[int, set[Slot]] = {}
-        arrays = lambda x: [each for each in objects_in(x) if isinstance(each, Array)]
-        named = [slot for slot in self.variables if slot not in dead]
-        for slot in named:
-            for array in arrays(slot.get()):
-                holders.setdefault(id(array), set()).add(slot)
-        for slot in [slot for slot in sources if isinstance(slot, Variable)]:
-            for source in arrays(sources[slot]):
-                if source.is_numpy and holders.get(id(source), set()) - {slot}:
-                    for array in source, *arrays(slot.get()):
-                        array.is_ambiguous = True
+    def like(self, value: Any, examples: Sequence[Any], *, keeps: bool = False) -> Any:
+        """A plain value in the form of the examples. `keeps` the parts that they all share."""
+        if keeps and len(examples) > 1 and all(x is examples[0] for x in examples):
+            return examples[0]
+        if type(value) is dict and examples and examples[0].keys() == value.keys():
+            value = {key: value[key] for key in examples[0]}
+        parts, rebuild = children(value)
+        if rebuild is None:
+            is_numpy = any(x.is_numpy for x in examples if isinstance(x, Array))
+            return boxed(value, self, is_numpy=is_numpy)
+        inside = [children(x)[0] for x in examples]
+        like = lambda key: self.like(parts[key], [x[key] for x in inside if key in x], keeps=keeps)
+        new = rebuild(list(map(like, parts)))
+        return self.made(new) if isinstance(new, list | dict) else new
 
-    def spoil(self, slot: Slot, reason: str, *others: Variable) -> None:
+    def spoil(self, slot: Slot, spoiled: Spoiled, *others: Variable) -> None:
         if isinstance(slot, Variable):
-            return slot.set(Spoiled(reason))
+            return slot.set(spoiled)
         if not isinstance(slot, Contents) or slot.level is None:
             raise TypeError(
-                f"A traced test decides whether an object from outside holds {reason}. Change it "
-                "outside the `if` or the loop, or return the new value."
+                f"A traced test decides whether an object from outside holds {spoiled.reason}. "
+                "Change it outside the `if` or the loop, or return the new value."
             )
+        self._spoil_holders(lambda x: x is slot.container, spoiled, *others)
+
+    def _spoil_holders(
+        self, is_lost: Callable[[Any], bool], spoiled: Spoiled, *others: Variable
+    ) -> None:
         for variable in *self.variables, *others:
-            if any(x is slot.container for x in objects_in(variable.get())):
-                variable.set(Spoiled(reason))
+            if any(map(is_lost, reachable(variable.get()))):
+                variable.set(spoiled)
 
 
-def _is_one(first: Any, second: Any, slot: Slot) -> bool:
-    """Equal lists are still two, to a variable."""
-    is_mutable = isinstance(slot, Variable) and isinstance(first, list | dict)
-    return first is second if is_mutable else is_same(first, second)
+def _snapshot(x: Any) -> Any:
+    """Its plain value, in containers that restoring another path's state will not change."""
+    return jax.tree.map(lambda leaf: leaf, plain(x), is_leaf=is_opaque)
+
+
+def is_one(first: Any, second: Any, slot: Slot) -> bool:
+    """Equal lists are still two, unless they are copies that were taken as state."""
+    is_copy = isinstance(slot, Contents)
+    parts = lambda x: [id(part) for path, part in changeable_parts(x) if path or not is_copy]
+    return first is second or (is_same(first, second) and parts(first) == parts(second))
 
 
 def _run(block: Callable[[], Any]) -> tuple[str, Any]:

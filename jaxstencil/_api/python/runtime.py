@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
-import math
 import operator
-import sys
-import sysconfig
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._api.python import arrays, library, loops, source, translate, values
+from jaxstencil._api.python import arrays, loops, values
 from jaxstencil._api.python.arrays import Array, plain
 from jaxstencil._api.python.paths import (
     BREAK,
@@ -36,20 +31,7 @@ Block = Callable[..., Any]
 index = np.s_
 
 _current: contextvars.ContextVar[Paths] = contextvars.ContextVar("paths")
-_unread: contextvars.ContextVar[list[types.CodeType]] = contextvars.ContextVar("unread")
 
-_NEVER_TRANSLATED = (*jax.__path__, *np.__path__, compat.OWN_FOLDER)
-_INSTALLED = tuple(map(sysconfig.get_path, ("purelib", "platlib", "stdlib")))
-_NEEDS_VALUE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
-_KEEP_ARRAYS = (enumerate, iter, len, list, next, reversed, tuple, zip)
-_CONSUMERS = (all, any, math.fsum, math.prod, max, min, sorted)
-_CHANGES = (
-    "add append clear discard extend insert pop popitem remove reverse setdefault sort update"
-)
 _NOT_KNOWN = {
     "assert": "An `assert` cannot test a traced value. Return NaN or a flag, and test the result.",
     "filter": (
@@ -66,22 +48,12 @@ _OPERATORS = {
         USub neg,Eq eq,NotEq ne,Lt lt,LtE le,Gt gt,GtE ge,Is is_,IsNot is_not""".split(","),
     )
 }
+_COMPARISONS = ("Eq", "NotEq", "Lt", "LtE", "Gt", "GtE")
 _ARITHMETIC = ("Add", "Sub", "Mult", "Pow", "LShift", "UAdd", "USub")
 
 
-@contextlib.contextmanager
-def noting_unread() -> Iterator[list[types.CodeType]]:
-    """Collects the code whose source was not found."""
-    token = _unread.set([])
-    try:
-        yield _unread.get()
-    finally:
-        _unread.reset(token)
-
-
-def outermost(fun: Block, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function for JAX, which gives and takes plain values."""
-    return function(lambda: call(fun, *args, **kwargs), ())
+def current_paths() -> Paths:
+    return _current.get()
 
 
 def function(body: Block, own: Sequence[str], outer: Sequence[str] = ()) -> Any:
@@ -92,12 +64,12 @@ def function(body: Block, own: Sequence[str], outer: Sequence[str] = ()) -> Any:
     token = _current.set(paths := Paths())
     try:
         with paths.in_new_trace():
-            result = plain(_in_frame(paths, body, own, outer))
+            value = plain(_in_frame(paths, body, own, outer))
     finally:
         _current.reset(token)
     if paths.failure is not None:
         raise TypeError("An error under a traced test cannot be caught.") from paths.failure
-    return result
+    return value
 
 
 def _in_frame(paths: Paths, body: Any, own: Sequence[str], outer: Sequence[str]) -> Any:
@@ -115,8 +87,8 @@ def _in_frame(paths: Paths, body: Any, own: Sequence[str], outer: Sequence[str])
         for x in paths.variables:
             if isinstance(spoiled := x.get(), Spoiled) and f"'{x.name}'" in str(error):
                 raise TypeError(
-                    f"A traced test decides whether `{x.name}` holds {spoiled.reason}. Give it "
-                    "numbers or arrays of one shape on every path, such as `np.zeros(9)`."
+                    f"A traced test decides whether `{x.name}` holds {spoiled.reason}. "
+                    + spoiled.fix
                 ).with_traceback(error.__traceback__) from None
         raise
     finally:
@@ -180,8 +152,12 @@ def compare(left: Any, link: tuple[str, Block], *others: tuple[str, Block]) -> A
     if kind in ("In", "NotIn"):
         value = _contains(plain(right), plain(left))
         value = value if kind == "In" else operate("Not", value)
+    elif "Is" not in kind:
+        value = operate(kind, left, right)
+    elif isinstance(right, bool) and _is_bool(left) and values.is_traced(left):
+        value = left == right if kind == "Is" else left != right
     else:
-        value = _OPERATORS[kind](left, right) if "Is" in kind else operate(kind, left, right)
+        value = _OPERATORS[kind](left, right)
     return logical("And", lambda: value, *[lambda: compare(right, *others)] * bool(others))
 
 
@@ -191,7 +167,7 @@ def _contains(items: Any, x: Any) -> Any:
     if isinstance(items, range) and items:
         return (x >= min(items)) & (x <= max(items)) & ((x - items.start) % items.step == 0)
     if isinstance(x, tuple):
-        return (jnp.asarray(list(items)) == jnp.asarray(x)).all(-1).any()
+        return functools.reduce(operator.or_, (operate("Eq", x, item) for item in items), False)
     return (jnp.asarray(items if values.is_array(items) else list(items)) == x).any()
 
 
@@ -199,14 +175,50 @@ def operate(kind: str, *operands: Any) -> Any:
     if kind == "Not":
         return not test if isinstance(test := truth(operands[0]), bool) else ~test
     given = [plain(x) if isinstance(x, Array) else x for x in operands]
-    if kind in ("Eq", "NotEq") and isinstance(given[0], list | tuple) and values.is_traced(given):
-        is_equal = len(given[0]) == len(given[1]) and call(all, map(operator.eq, *plain(given)))
-        return is_equal if kind == "Eq" else operate("Not", is_equal)
+    is_sequence = all(isinstance(x, list | tuple) for x in given)
+    if kind in _COMPARISONS and is_sequence and values.is_traced(plain(given)):
+        return _in_order(kind, *given)
     if kind in _ARITHMETIC and all(map(values.is_numeric, given)):
-        if kind != "Mult" and all(_is_bool(x) for x in given):
-            given = [x.astype(np.int32) if values.is_array(x) else x for x in given]
+        is_and = kind == "Mult" and all(map(_is_bool, given))
+        if not is_and and all(
+            _is_bool(x) or isinstance(x, int) or getattr(x, "dtype", None) == np.int32
+            for x in given
+        ):
+            given = [x.astype(np.int32) if values.is_array(x) and _is_bool(x) else x for x in given]
         given = list(map(values.widened, given))
-    return _result(_OPERATORS[kind](*given), operands)
+    if any(isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact) for x in given):
+        # JAX would make an int32 of it first.
+        given = [float(x) if type(x) is int and abs(x) >= 2**31 else x for x in given]
+    if _may_outgrow_int32(kind, given):
+        _needs_constant()
+    return result(computed(_OPERATORS[kind], given, _OPERATORS[kind]), operands)
+
+
+def _in_order(kind: str, first: Any, second: Any) -> Any:
+    """The first items that differ decide."""
+    value = _OPERATORS[kind](len(first), len(second))
+    for x, y in reversed(list(zip(first, second))):
+        value = jnp.where(truth(operate("Eq", x, y)), value, truth(operate(kind, x, y)))
+    return value
+
+
+def _may_outgrow_int32(kind: str, operands: Sequence[Any]) -> bool:
+    """Of the ints that would be Python's, if their loop were unrolled."""
+    traced = [x for x in operands if isinstance(x, jax.core.Tracer)]
+    counters = [x for x in map(jax.typeof, traced) if x.weak_type and x.dtype == np.int32]
+    is_whole = len(counters) + sum(isinstance(x, int) for x in operands) == 2
+    return is_whole and len(counters) >= {"Pow": 1, "LShift": 1, "Mult": 2}.get(kind, 3)
+
+
+def computed(fun: Block, operands: Sequence[Any], lenient: Block) -> Any:
+    """On a path that may never be taken, `1 / 0` and the like give what they would if traced."""
+    try:
+        return fun(*operands)
+    except (ArithmeticError, ValueError):
+        paths, are_constants = _current.get(None), all(type(x) in (int, float) for x in operands)
+        if paths is None or paths.is_certain or not are_constants:
+            raise
+        return lenient(*map(jnp.asarray, operands))
 
 
 def _is_bool(x: Any) -> bool:
@@ -223,7 +235,7 @@ def augmented(kind: str, old: Any, other: Any) -> Any:
     return operate(kind, old, other)
 
 
-def _result(value: Any, given: Sequence[Any], *, is_numpy: bool = False) -> Any:
+def result(value: Any, given: Sequence[Any], *, is_numpy: bool = False) -> Any:
     is_numpy = is_numpy or any(x.is_numpy for x in given if isinstance(x, Array))
     if type(value) is list and not any(value is x for x in given):
         return made(value)
@@ -232,9 +244,7 @@ def _result(value: Any, given: Sequence[Any], *, is_numpy: bool = False) -> Any:
 
 
 def made(container: Any) -> Any:
-    if (paths := _current.get(None)) is not None:
-        paths.made(container)
-    return container
+    return container if (paths := _current.get(None)) is None else paths.made(container)
 
 
 def changing(target: Any) -> Any:
@@ -260,13 +270,13 @@ class Items:
         if isinstance(target, Array):
             return target.read(index)
         if values.is_array(target):
-            return _result(arrays.item(target, index), [])
+            return result(arrays.item(target, index), [])
         if values.is_traced(index):
             if isinstance(target, list | tuple | range):
-                return _result(_picked(plain(list(target)), index), [])
+                return picked(list(target), index)
             _needs_constant()
         value = target[index]
-        return value if isinstance(target, list | tuple | dict) else _result(value, [])
+        return value if isinstance(target, list | tuple | dict) else result(value, [])
 
     def __setitem__(self, index: Any, value: Any) -> None:
         target, index = self.target, plain(index)
@@ -280,11 +290,12 @@ class Items:
                 "with `np.copy`."
             )
         elif isinstance(target, list) and values.is_traced(index):
-            place = jnp.where(index < 0, index + len(target), index)
+            place = _from_start(index, len(target))
             for i, old in enumerate(changing(target)):
-                target[i] = values.chosen([place == i], plain([value, old]))
+                target[i] = pick([place == i], [value, old])
         else:
-            (changing(target) if isinstance(target, list | dict) else target)[index] = value
+            is_container = isinstance(target, MutableSequence | MutableMapping)
+            (changing(target) if is_container else target)[index] = value
 
     def __delitem__(self, index: Any) -> None:
         del changing(self.target)[index]
@@ -295,14 +306,24 @@ def _needs_constant() -> None:
         raise loops.NeedsConstant
 
 
-def _picked(items: list[Any], index: Any) -> Any:
+def picked(items: list[Any], index: Any) -> Any:
+    place = _from_start(index, len(items))
     if all(map(values.is_numeric, items)):
-        return arrays.item(jnp.asarray(items), index)
-    place = jnp.where(index < 0, index + len(items), index)
+        with jax.numpy_dtype_promotion("standard"):
+            return result(jnp.asarray(items)[place], [])
+    return pick([place == i for i in range(len(items))], items)
+
+
+def _from_start(index: Any, size: int) -> Any:
+    index = index.astype(np.int32) if _is_bool(index) else index
+    return jnp.where(index < 0, jnp.maximum(index + size, 0), index)
+
+
+def pick(tests: Sequence[Any], items: Sequence[Any]) -> Any:
     try:
-        return values.chosen([place == i for i in range(len(items))], items)
+        return _current.get().pick(tests, items)
     except values.Unalike as error:
-        raise TypeError(f"A traced index cannot pick {error}. Use `if` and `elif`.") from None
+        raise TypeError(f"A traced value cannot pick {error}. Use `if` and `elif`.") from None
 
 
 def assign(variable: Any, value: Any) -> Any:
@@ -323,122 +344,16 @@ def check_raise() -> None:
         )
 
 
+def check_finally() -> None:
+    if not _current.get().is_certain:
+        raise TypeError(
+            "`finally` cannot be mixed with traced tests. Repeat its code in each path."
+        )
+
+
 def check_global() -> None:
     if not _current.get().is_certain:
         raise TypeError(
             "What lives outside this function cannot be changed under a traced test. Return the "
             "new value."
         )
-
-
-def call(fun: Any, /, *args: Any, **kwargs: Any) -> Any:
-    while True:
-        if isinstance(fun, functools.partial):
-            fun, args, kwargs = fun.func, (*fun.args, *args), fun.keywords | kwargs
-        elif type(fun).__module__.startswith("numba.") and (inner := _from_numba(fun)):
-            return call(_translated(inner), *args, **kwargs)
-        elif isinstance(fun, types.MethodType) and isinstance(fun.__func__, types.FunctionType):
-            if isinstance(fun.__self__, Array):
-                return fun(*args, **kwargs)
-            fun, args = fun.__func__, (fun.__self__, *args)
-        elif isinstance(getattr(type(fun), "__call__", None), types.FunctionType):  # noqa: B004
-            if type(fun).__call__.__code__.co_filename.startswith(_NEVER_TRANSLATED):
-                break
-            fun, args = type(fun).__call__, (fun, *args)
-        else:
-            break
-    if isinstance(fun, types.FunctionType) and not fun.__code__.co_filename.startswith(_INSTALLED):
-        fun = _translated(fun)
-    if _is_translated(fun):
-        return fun(*args, **kwargs)
-    try:
-        return _call_foreign(fun, args, kwargs)
-    except _NEEDS_VALUE:
-        # A library's own code is translated only if it has to be, and so is a jitted helper.
-        inner = fun if isinstance(fun, types.FunctionType) else getattr(fun, "__wrapped__", None)
-        is_jitted = isinstance(fun, jax.stages.Wrapped)
-        if not (isinstance(inner, types.FunctionType) and (inner is fun or is_jitted)):
-            raise
-        if not _is_translated(inner := _translated(inner)):
-            raise
-    return inner(*args, **kwargs)
-
-
-def _from_numba(fun: Any) -> Any:
-    inner = getattr(getattr(fun, "_dispatcher", fun), "py_func", None)
-    return inner if isinstance(inner, types.FunctionType) else None
-
-
-def _call_foreign(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    owner, name = getattr(fun, "__self__", None), getattr(fun, "__name__", "")
-    if library.is_global_draw(fun):
-        raise TypeError(library.RANDOM)
-    if isinstance(owner, list | dict | set):
-        if name in _CHANGES.split():
-            changing(owner)
-        if name == "sort" and isinstance(owner, list) and values.is_traced(items := plain(owner)):
-            return operator.setitem(owner, slice(None), call(sorted, items, **kwargs))
-        return fun(*args, **kwargs)
-    if _is_among(fun, _KEEP_ARRAYS):
-        if fun is next:
-            check_global()
-        return _result(fun(*args, **kwargs), args)
-    if name == "prange" and fun.__module__.startswith("numba"):
-        fun = range
-    is_numpy = library.is_numpy(fun)
-    if is_numpy and name in arrays.GIVE_VIEWS and args and isinstance(args[0], Array):
-        return getattr(args[0], name)(*args[1:], **kwargs)
-    if fun is sum:
-        return functools.reduce(
-            functools.partial(operate, "Add"), args[0], *args[1:] or [kwargs.get("start", 0)]
-        )
-    listed = [
-        list(x) if isinstance(x, Iterator) and _is_among(fun, _CONSUMERS) else x for x in args
-    ]
-    given, named = plain((listed, kwargs), _for_jax)
-    if values.is_traced((given, named)) or "key" in named:
-        fun = library.counterpart(fun) or fun
-    value = fun(*given, **named)
-    return made(value) if _is_among(fun, (dict, set)) else _result(value, args, is_numpy=is_numpy)
-
-
-def _is_among(fun: Any, functions: Sequence[Any]) -> bool:
-    return any(fun is x for x in functions)
-
-
-def _for_jax(x: Any) -> Any:
-    """A function of the user's, for a library to call."""
-    is_own = isinstance(x, types.FunctionType) and not x.__code__.co_filename.startswith(
-        (*_INSTALLED, *_NEVER_TRANSLATED)
-    )
-    if not (is_own or (type(x).__module__.startswith("numba.") and _from_numba(x))):
-        return x
-    return functools.wraps(x, updated=())(lambda *xs, **named: plain(outermost(x, *xs, **named)))
-
-
-def _is_translated(fun: Any) -> bool:
-    return isinstance(fun, types.FunctionType) and translate.RUNTIME in fun.__code__.co_freevars
-
-
-def _translated(fun: types.FunctionType) -> types.FunctionType:
-    """`fun` itself, if it needs no translation or can have none."""
-    old = fun.__code__
-    if _is_translated(fun) or old.co_filename.startswith(_NEVER_TRANSLATED):
-        return fun
-    if (code := _translated_code(old, old.co_filename)) is None:
-        _unread.get([]).append(old)
-        return fun
-    cells = dict(zip(old.co_freevars, fun.__closure__ or ()))
-    cells[translate.RUNTIME] = types.CellType(sys.modules[__name__])
-    closure = tuple(cells[name] for name in code.co_freevars)
-    new = types.FunctionType(code, fun.__globals__, fun.__name__, fun.__defaults__, closure)
-    new.__kwdefaults__ = fun.__kwdefaults__
-    return new
-
-
-@functools.lru_cache(maxsize=256)
-def _translated_code(code: types.CodeType, filename: str) -> types.CodeType | None:
-    """Code objects from different files can be equal."""
-    if (node := source.definition_of(code)) is None:
-        return None
-    return source.compiled(translate.translated(node), code, [*code.co_freevars, translate.RUNTIME])

@@ -3,7 +3,7 @@
 Each block becomes a function that shares the variables of the original, and every node keeps its
 line. So `if x > 0: y = f(x)` becomes, in effect:
 
-    def block(): nonlocal x, y; y = runtime.call(f, x)
+    def block(): nonlocal x, y; y = call(f, x)
     runtime.if_(runtime.compare(x, ("Gt", lambda: 0)), block, None)
 """
 
@@ -16,7 +16,8 @@ from typing import Any
 from jaxstencil._api.python.source import Definition
 
 # No name of the user's can be one of these.
-RUNTIME, _ITEM, _TARGET, _INDEX = "<runtime>", "<item>", "<target>", "<index>"
+RUNTIME, CALL = "<runtime>", "<call>"
+_ITEM, _TARGET, _INDEX = "<item>", "<target>", "<index>"
 
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 _READ_THEIR_FRAME = ("eval", "exec", "globals", "locals", "super", "vars")
@@ -151,6 +152,7 @@ class _Translator(ast.NodeTransformer):
     def visit_Try(self, node: ast.Try) -> Any:
         self.generic_visit(node)
         jump = ast.Attribute(_name(RUNTIME), "Jump", ast.Load())
+        node.finalbody[:0] = [_statement(x, "check_finally") for x in node.finalbody[:1]]
         node.handlers.insert(0, ast.ExceptHandler(jump, None, [ast.Raise()]))
         return node
 
@@ -244,6 +246,8 @@ class _Translator(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> Any:
         name = getattr(node.func, "id", None)
+        if name == "super" and not node.args and self.parameters:
+            node.args = [_name("__class__"), _name(self.parameters[0])]
         if name in _READ_THEIR_FRAME:
             return self.generic_visit(node)
         if (
@@ -257,9 +261,8 @@ class _Translator(ast.NodeTransformer):
                 term = ast.IfExp(tests.pop(), terms.elt, ast.Constant(0))
                 terms.elt = ast.fix_missing_locations(ast.copy_location(term, terms.elt))
         self.generic_visit(node)
-        call = _runtime(node, "call", node.func, *node.args)
-        call.keywords = node.keywords
-        return call
+        node.func, node.args = _name(CALL), [node.func, *node.args]
+        return node
 
     def visit_comprehension(self, node: ast.comprehension) -> Any:
         self.generic_visit(node)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, MappingView, Sequence
 from typing import Any
 
 import jax
@@ -36,6 +36,11 @@ def is_numeric(x: Any) -> bool:
     return is_array(x) or isinstance(x, numbers.Number)
 
 
+def is_opaque(x: Any) -> bool:
+    """JAX warns of these in a pytree."""
+    return isinstance(x, Iterator | MappingView | set | frozenset)
+
+
 def widened(x: Any) -> Any:
     """As in numba, and as a window is read, arithmetic on a narrow integer does not wrap."""
     is_narrow = is_array(x) and not x.ndim and not holds_keys(x) and x.dtype.kind in "iu"
@@ -61,6 +66,9 @@ def common_type(values: Sequence[Any]) -> jax.ShapeDtypeStruct:
     if not all(is_numeric(x) or isinstance(x, jax.ShapeDtypeStruct) for x in values):
         raise Unalike(" or ".join(dict.fromkeys(map(_described, values))))
     avals: list[Any] = [x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in values]
+    if any(x.dtype in (np.uint32, np.uint64) for x in avals):
+        # A negative constant would wrap if it took their type.
+        avals += [jax.typeof(np.int32(-1)) for x in values if isinstance(x, int) and x < 0]
     shapes, dtypes = {x.shape for x in avals} - {()}, {x.dtype for x in avals}
     if len(shapes) > 1 or (len(dtypes) > 1 and any(map(holds_keys, avals))):
         raise Unalike(" or ".join(dict.fromkeys(map(_described, avals))))
@@ -89,7 +97,7 @@ def zeros(wanted: jax.ShapeDtypeStruct) -> Any:
 
 def in_columns(trees: Sequence[Any]) -> tuple[list[tuple[Any, ...]], Any]:
     """The leaves that correspond, and the one structure."""
-    rows, structures = zip(*map(jax.tree.flatten, trees))
+    rows, structures = zip(*(jax.tree.flatten(x, is_opaque) for x in trees))
     if any(structure != structures[0] for structure in structures):
         raise Unalike(" or ".join(dict.fromkeys(map(_described, trees))))
     return list(zip(*rows)), structures[0]
@@ -113,7 +121,7 @@ def chosen(tests: Sequence[Any], trees: Sequence[Any]) -> Any:
 
 def _described(x: Any) -> str:
     if isinstance(x, list | tuple | dict | frozenset):
-        return f"{len(x)} items"
+        return f"{len(x)} item{'s' * (len(x) != 1)}"
     if shape := getattr(x, "shape", None):
         return f"an array of shape {shape}"
     is_number = isinstance(x, numbers.Number) or hasattr(x, "dtype")
