@@ -127,17 +127,13 @@ class View(Array):
     def __init__(self, whole: Array, pick: Callable[[Any], Any], layout: np.ndarray):
         self.owner, self.is_numpy, self.layout = whole.owner, whole.is_numpy, layout
         self._whole, self._pick = whole, pick
-        self._last: tuple[Any, ...] = (None, None, None)
 
     @property
     def base(self) -> Array:
         return self._whole.base
 
     def get(self) -> Any:
-        whole, level = self._whole.get(), self.owner.trace
-        if self._last[0] is not whole or self._last[1] is not level:
-            self._last = whole, level, self._pick(whole)
-        return self._last[2]
+        return self._pick(self._whole.get())
 
     def set(self, value: Any) -> None:
         whole = self._whole.get()

@@ -152,7 +152,7 @@ class _Rolled:
         going = jnp.asarray(going if live is True else live & going)
         with hidden(paths, going, False, False, UNBOUND) as own:
             self.going, self.broke, self.returned, self.result = own
-            self.types[self.going] = values.common_type([going])
+            self.types[self.going], self.examples[self.going] = values.common_type([going]), []
             self.before, was_inside = paths.state(), paths.is_in_traced_loop
             # Lanes that are not live take no trip, so the loop needs no guard.
             paths.trace.live, paths.is_in_traced_loop = True, True
@@ -219,7 +219,9 @@ class _Rolled:
             self.facts |= facts
             if grown or facts:
                 raise _Unsettled
-            return [self._typed(slot, after[slot]) for slot in self.types]
+            carried = [self._typed(slot, after[slot]) for slot in self.types]
+        paths.restore(self.before)  # Or the variables would leak this trip's tracers.
+        return carried
 
     def _body_and_test(self) -> None:
         self.paths.join(self.body, _IN_TRIP)
