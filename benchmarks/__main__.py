@@ -17,6 +17,7 @@ AREAS = {
     "gradients": "Gradients of loops",
     "schedules": "Schedules and the choice of back end",
     "stencils": "Single sweeps",
+    "kernels": "Branches, channels, random numbers and other types",
     "windows": "Large windows",
     "masks": "Masked loops",
     "views": "Strided views",

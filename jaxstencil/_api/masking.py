@@ -16,7 +16,7 @@ from jax.extend import core
 from jaxstencil._base import compat
 from jaxstencil._ir import jaxprs, movement
 from jaxstencil._ir.control import graphs
-from jaxstencil._ir.control.flow import MASKED, Flow, Switch, While
+from jaxstencil._ir.control.flow import MASKED, SAMPLERS, Flow, Switch, While
 from jaxstencil._ir.control.lanes import Lanes
 from jaxstencil._ir.graph import Value
 from jaxstencil._ir.jaxprs import Jaxpr, split
@@ -28,6 +28,8 @@ _TRANSPARENT = movement.names(
     jit remat2 scan shard_map steps while"""
 )
 _TRUE = core.Literal(np.True_, jax.core.ShapedArray((), np.dtype(bool)))
+_FIRST = core.Literal(np.int32(0), jax.core.ShapedArray((), np.dtype(np.int32)))
+_MOST_SAMPLES = 8
 
 
 @jaxprs.per_jaxpr
@@ -45,6 +47,10 @@ def _rewritten(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
     name = compat.operation_name(eqn.primitive)
     if kernels := graphs.map_params(eqn.params, _rewritten):
         return [eqn.replace(params=eqn.params | kernels)]
+    if name in SAMPLERS and eqn.outvars[0].aval.size <= _MOST_SAMPLES:  # type: ignore[attr-defined]
+        # As a branch of its own, its loops are compiled for a lane, and it keeps its derivative.
+        branch = jaxprs.trace(lambda xs: compat.bind(eqn, xs), [x.aval for x in eqn.invars])
+        return _equations(eqn, Switch((branch,)), [_FIRST, *eqn.invars])
     if name not in _TRANSPARENT:
         if name not in MASKED and _hides_control_flow(eqn):
             _warn(f"inside {compat.display_name(eqn)}", "Apply masked to the function inside it")

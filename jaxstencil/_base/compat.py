@@ -16,6 +16,9 @@ from jax._src import config as private_config
 from jax._src import core as private_core
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import ad, batching
+from jax._src.lax import special
+from jax._src.random import core as random_core
+from jax._src.random import prng
 from jax.extend import core, linear_util
 from jax.interpreters import partial_eval
 
@@ -39,10 +42,18 @@ _JAX_PRIMITIVES = {
 _NUMPY_FOLDERS = tuple(os.path.join(jax.__path__[0], "_src", x, "") for x in ("numpy", "scipy"))
 OWN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _PLUS = ("_operator_add", "_operator_radd")
+_IN_PYTHON = (
+    "igamma",
+    "igamma_grad_a",
+    "igammac",
+    "random_gamma_grad",
+    "regularized_incomplete_beta",
+)
 _CALL_PARAMS = {
     "jit": "jaxpr",
     "closed_call": "call_jaxpr",
     "call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
     "remat2": "jaxpr",
 }
 
@@ -72,9 +83,13 @@ def _is_private(primitive: core.Primitive) -> bool:
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Apply an equation's primitive to new arguments."""
-    with source_info_util.user_context(eqn.source_info.traceback):
+    with at_line_of(eqn):
         results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def at_line_of(eqn: core.JaxprEqn) -> contextlib.AbstractContextManager[Any]:
+    return source_info_util.user_context(eqn.source_info.traceback)
 
 
 def closed(jaxpr: Any) -> core.ClosedJaxpr:
@@ -89,10 +104,57 @@ def called_jaxpr(eqn: core.JaxprEqn) -> core.ClosedJaxpr | None:
 
 
 def expansion(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
-    """How JAX computes one of its high-level operations, from flat operands to flat results."""
-    if eqn.primitive.name != "call_hi_primitive":
+    """How JAX computes one of its high-level operations, from flat operands to flat results.
+
+    It is for use once derivatives have been taken.
+    """
+    name, params = eqn.primitive.name, eqn.params
+    if not _is_private(eqn.primitive):
         return None
-    return lambda *operands: eqn.primitive.to_lojax(*operands, **eqn.params)
+    match name:
+        case "call_hi_primitive":
+            return lambda *operands: eqn.primitive.to_lojax(*operands, **params)
+        case "custom_jvp_call" | "custom_vjp_call":
+            return core.jaxpr_as_fun(closed(params["call_jaxpr"]))
+        case "custom_linear_solve":
+            matvec, vecmat, solve, transpose_solve = params["const_lengths"]
+            first, run = matvec + vecmat, core.jaxpr_as_fun(params["jaxprs"].solve)
+            return lambda *xs: run(
+                *xs[first : first + solve], *xs[first + solve + transpose_solve :]
+            )
+        case "masked_tangent":
+            return lambda *operands: eqn.primitive.impl(*operands, **params)
+        case "random_gamma":
+            return functools.partial(_gamma, params["log_space"])
+        case "random_poisson":
+            return functools.partial(random_core._poisson_impl_local, dtype=params["dtype"])
+    if name not in _IN_PYTHON:
+        return None
+    fun, dtype = getattr(special, f"{name}_impl"), eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+    return lambda *operands: fun(*jax.numpy.broadcast_arrays(*operands), dtype=dtype)
+
+
+def _gamma(log_space: bool, keys: Any, shapes: Any) -> Any:
+    """As JAX draws them, but with a loop for each."""
+    keys = jax.vmap(lambda key: jax.random.split(key, shapes.size // keys.size))(keys.ravel())
+    one = lambda pair: random_core._gamma_one(pair[0], pair[1], log_space)
+    return lax.map(one, (keys.ravel(), shapes.ravel())).reshape(shapes.shape)
+
+
+def on_key_data(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """JAX's own code for an operation on keys, from and to the words that they hold."""
+    name, (first, *others) = eqn.primitive.name, map(jax.numpy.asarray, operands)
+    params = {key: x for key, x in eqn.params.items() if key != "out_sharding"}
+    if (fun := getattr(prng, f"{name}_impl_base", None)) is None:
+        return [first]  # It only wraps, unwraps or clones.
+    keys: Any = eqn.invars[0].aval
+    if name == "random_seed":
+        results = fun(first, **params)
+    else:
+        results = fun(
+            keys.dtype._impl, first, *others, keys.shape if others else keys.ndim, **params
+        )
+    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:

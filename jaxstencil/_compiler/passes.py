@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from jax.extend import core
 
 from jaxstencil._base.unsupported import Unsupported
+from jaxstencil._compiler.lift.lifter import lasting_obstacle
+from jaxstencil._compiler.parts import code, types
 from jaxstencil._compiler.pipeline import opened
 from jaxstencil._compiler.pipeline.costs import is_cheap_to_repeat
 from jaxstencil._compiler.pipeline.fields import Phase
@@ -15,12 +17,31 @@ from jaxstencil._compiler.pipeline.planner import Options, Plan, Planner
 from jaxstencil._compiler.pipeline.prospects import Prospects
 from jaxstencil._compiler.pipeline.roles import Roles
 from jaxstencil._ir import graph
-from jaxstencil._ir.graph import Value
+from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.loop import Loop
 
 # Below this, XLA's own loop keeps an elementwise step in the nearest cache.
 _LEAST_ELEMENTWISE_CELLS = 1 << 16
 _NOTHING_TO_GAIN = "it has no work on the neighbours of a large grid, so XLA is as fast"
+
+
+def in_parts(jaxpr: core.ClosedJaxpr, loop: Loop) -> tuple[core.ClosedJaxpr, Loop]:
+    """A step on the parts of any complex numbers, 16-bit floats and keys."""
+    inputs, outputs = opened.opened(jaxpr)
+    if not code.is_needed([*inputs, *outputs]):
+        return jaxpr, loop
+    consts, carry, _ = (len(types.avals_of_parts(x)) for x in loop.inputs(jaxpr.in_avals))
+    return code.of_program(inputs, outputs, _is_local), loop.but(consts=consts, carries=carry)
+
+
+def on_stored(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """A program on the stored forms of those."""
+    inputs, outputs = opened.opened(jaxpr)
+    return code.of_stored_program(inputs, outputs, _is_local) if code.is_needed(outputs) else jaxpr
+
+
+def _is_local(step: Step) -> bool:
+    return not lasting_obstacle(step)
 
 
 def prepared(jaxpr: core.ClosedJaxpr) -> tuple[list[Value], list[Value]]:

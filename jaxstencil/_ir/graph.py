@@ -59,6 +59,9 @@ class Value:
         return self.constant is not None and not isinstance(self.constant, jax.core.Tracer)
 
 
+# These read their first operand at indices that the others give.
+LOOK_UPS = "dynamic_slice", "gather"
+
 # An input that is found to be needed part way through a trace.
 _input_p = core.Primitive("jaxstencil_input")
 _input_p.def_abstract_eval(
@@ -240,3 +243,12 @@ def contains(eqn: core.JaxprEqn, wanted: Callable[[core.JaxprEqn], bool]) -> boo
         for jaxpr in core.jaxprs_in_params(eqn.params)
         for inner in jaxpr.eqns
     )
+
+
+def holds_code(step: Step) -> bool:
+    inner = core.jaxprs_in_params(step.eqn.params)
+    return step.name == "call_hi_primitive" or any(True for _ in inner)
+
+
+def may_index(step: Step) -> bool:
+    return step.name in LOOK_UPS or holds_code(step)

@@ -64,6 +64,10 @@ def evaluate_guarded(
         return guarded[value]
 
     def apply(step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
+        if step.name in graph.LOOK_UPS and not varied[step.inputs[0]] & axes:
+            # A guarded table would differ from cell to cell.
+            (entries,) = graph.bind_step(step, arguments)
+            return [guard(live, entries) if any(varied[x] & axes for x in step.inputs) else entries]
         if any(varied[value] & axes for value in step.inputs):
             arguments = list(map(entering, step.inputs, arguments))
             if live is not None and step.name == "masked_while":

@@ -8,6 +8,8 @@ A node's `op` is the name of a JAX primitive, or one of:
   state once its own test fails;
 - "fold", a loop with a `Counter` in place of a test. Its arguments are the initial state and the
   next, and then any nodes that each trip runs for their effects;
+- "look_up", whose arguments are the input that is the first element of an array in memory, and a
+  flat index into that array. The index is in bounds in every lane;
 - "write", whose effect is to store its argument as an element of a result.
 
 No rewrite here changes a floating-point result.

@@ -17,6 +17,8 @@ UNROLLED: dict[str, Rule] = {}
 # For each code generator, which fills its own table as it is imported.
 OPS: dict[str, dict[str, Rule]] = {"llvm": {}, "triton": {}}
 DECOMPOSITIONS: dict[str, Rule] = {}
+# Decompositions that give way to any rule of a user's, who may have written one before there was.
+STAND_INS: dict[str, Rule] = {}
 
 _ALSO_SCALAR = ("bitcast_convert_type", "convert_element_type", "select_n")
 # Tables are keyed by name, and a name may include an id, which must not be reused.

@@ -12,12 +12,14 @@ from jax.extend import core
 from jaxstencil._base import compat
 from jaxstencil._base.unsupported import Unavailable, Unsupported
 from jaxstencil._compiler import passes
+from jaxstencil._compiler.parts import types
 from jaxstencil._compiler.pipeline.planner import Options, Plan
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Value
 from jaxstencil._ir.loop import Loop
 from jaxstencil._ir.pipeline import Pipeline
 from jaxstencil.lowering import registry
+from jaxstencil.lowering.storage import on_stored
 from jaxstencil.lowering.surround import RunGrid, run_fused, typed
 from jaxstencil.lowering.xla import steps as one_by_one
 
@@ -35,9 +37,10 @@ class Generator:
 
 
 def call(generator: Generator, *arrays: Any, jaxpr: core.ClosedJaxpr) -> list[Any]:
-    inputs, outputs = passes.prepared(jaxpr)
-    plan = passes.in_phases(outputs, generator.options())
-    return _Phases(generator, plan).run(outputs, dict(zip(inputs, arrays)))
+    inputs, outputs = passes.prepared(plain := passes.on_stored(jaxpr))
+    phases = _Phases(generator, passes.in_phases(outputs, generator.options()))
+    run = lambda *arrays: phases.run(outputs, dict(zip(inputs, arrays)))
+    return run(*arrays) if plain is jaxpr else on_stored(run, arrays, jaxpr.out_avals)
 
 
 def steps(
@@ -48,6 +51,16 @@ def steps(
         registry.prefer_another(reason := "the step has effects, such as a print or a collective")
         registry.note(f"no, since {reason}")
         return one_by_one.lower(count, *arrays, jaxpr=jaxpr, loop=loop)
+    plain, plain_loop = passes.in_parts(jaxpr, loop)
+    if plain is jaxpr:
+        return _steps(generator, count, arrays, jaxpr, loop)
+    parts = _steps(generator, count, types.all_split(arrays), plain, plain_loop)
+    return types.all_joined(parts, jaxpr.out_avals)
+
+
+def _steps(
+    generator: Generator, count: Any, arrays: Sequence[Any], jaxpr: core.ClosedJaxpr, loop: Loop
+) -> list[Any]:
     (inputs, outputs), options = passes.prepared(jaxpr), generator.options()
     try:
         roles, phase = passes.in_time(inputs, outputs, loop, options)

@@ -19,6 +19,7 @@ from jaxstencil._ir.placement import Placed, Placement, backend_name, without_ty
 from jaxstencil._transforms import adjoint, derive
 from jaxstencil.lowering import built_in, registry
 from jaxstencil.lowering.sharded import stencil as sharded
+from jaxstencil.lowering.xla import stencil as xla
 from jaxstencil.primitives.batch_axes import mapped_first
 from jaxstencil.primitives.tangents import is_nonzero, zero_tangent
 
@@ -96,7 +97,7 @@ def _transpose(
     def transposed(backend: str | Placed, known: dict[int, Any], given: Any) -> dict[int, Any]:
         operands = [known.get(i, aval) for i, aval in enumerate(avals)]
         run = functools.partial(apply_kernel, backend=backend)
-        return adjoint.transpose(kernel, operands, linear, given, run)
+        return adjoint.transpose(kernel, operands, linear, given, run, xla.run)
 
     if (placement := Placement.of_types(kernel, avals)) is None:
         results = transposed(backend, known, given)

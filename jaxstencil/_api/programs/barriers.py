@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from jaxstencil._base.sizes import any_symbolic
-from jaxstencil._compiler.lift.lifter import obstacle
+from jaxstencil._compiler.lift.lifter import lasting_obstacle
 from jaxstencil._compiler.pipeline.opened import steps_within
 from jaxstencil._ir.graph import Step
 from jaxstencil._ir.placement import Placed, is_sharded
@@ -34,7 +34,7 @@ def barrier(step: Step) -> str | None:
 def _inner_barrier(step: Step) -> str | None:
     if step.name == "pvary" and step.avals[0].dtype.kind == "f" and not step.inputs[0].is_concrete:
         return "its adjoint is a sum over devices"
-    return obstacle(step)
+    return lasting_obstacle(step)
 
 
 def is_small(step: Step) -> bool:

@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from jaxstencil._api.stencils.reads import MOST_READ_SINGLY, WindowRead, from_one_box
 from jaxstencil._ir import elements, graph
@@ -104,7 +103,7 @@ class _Chains:
             elif isinstance(label, WindowRead):
                 spans = [(len(x), x.step) if isinstance(x, range) else 0 for x in label.offsets]
                 form = label.window, *spans
-            elif step and depths[value] < _DEEPEST_TERM and not _holds_code(step):
+            elif step and depths[value] < _DEEPEST_TERM and not graph.holds_code(step):
                 params = tuple(sorted(step.eqn.params.items()))
                 form = step.eqn.primitive, params, value.index, *(forms[x] for x in step.inputs)
             key = form, value.aval.shape, value.aval.dtype
@@ -122,10 +121,6 @@ def _kind(step: Step | None) -> Any:
     if step.name == "stack" and is_along_first:
         return step
     return step.name if step.name == "concatenate" and is_along_first else None
-
-
-def _holds_code(step: Step) -> bool:
-    return any(True for _ in core.jaxprs_in_params(step.eqn.params))
 
 
 class _Roller:

@@ -33,7 +33,7 @@ def _changes_width(step: Step, **_: Any) -> str | None:
 
 
 @register(" ".join(movement.ELEMENTWISE - movement.UNCHANGED))
-@register("clz fmuladd le_to lgamma lt_to nextafter polynomial population_count")
+@register("clz fmuladd le_to lt_to nextafter polynomial population_count threefry2x32")
 @register("bitcast_convert_type", _changes_width)
 def _elementwise(s: Lifter, value: Value, at: Indices, *xs: Value, **params: Any) -> Node:
     step = value.step
@@ -56,6 +56,22 @@ def _elementwise(s: Lifter, value: Value, at: Indices, *xs: Value, **params: Any
 @register("iota")
 def _iota(s: Lifter, value: Value, at: Indices, *, dimension: int, **_: Any) -> Node:
     return s.program.convert(s.position(at[dimension]), value.aval.dtype)
+
+
+def _too_many_counts(step: Step, **_: Any) -> str | None:
+    return "it draws more than 2**32 random numbers" if step.avals[0].size > 2**32 else None
+
+
+@register("iota_2x32_shape", _too_many_counts)
+def _counts(s: Lifter, value: Value, at: Indices, **_: Any) -> Node:
+    """The high word of each element's flat index, or the low one."""
+    p, shape, total = s.program, value.aval.shape, s.zero(value)
+    for axis, index in enumerate(at if value.index else ()):
+        stride = p.constant(math.prod(shape[axis + 1 :]), np.uint32)
+        total = p.apply(
+            "add", total, p.apply("mul", p.convert(s.position(index), np.uint32), stride)
+        )
+    return total
 
 
 def axes_worked_along(step: Step) -> tuple[int, ...]:

@@ -11,8 +11,16 @@ import numpy as np
 from jax import lax
 
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._compiler.lift.lifter import MOST_CHANNELS, Lifter, register, replaced, runs
-from jaxstencil._compiler.scalar.array_ops import choose, combine
+from jaxstencil._compiler.lift.lifter import (
+    MOST_CHANNELS,
+    InMemory,
+    Lifter,
+    as_it_is,
+    register,
+    replaced,
+    runs,
+)
+from jaxstencil._compiler.scalar.array_ops import choose, clamped, combine
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.index import Index, Indices
 from jaxstencil._ir.program import Node
@@ -80,8 +88,10 @@ def _gather(s: Lifter, value: Value, at: Indices, x: Value, indices: Value, **pa
     shape, batch = x.aval.shape, [i for dim, i in enumerate(at) if dim not in window_dims]
     window_axes = [a for a in range(len(shape)) if a not in (*collapsed, *batching[0])]
     window = dict(zip(window_axes, (at[dim] for dim in window_dims)))
-    if s.constants.of(indices) is None and len(indexed) == 1 and not batching[0]:
-        return _look_up(s, x, s.read(indices, [*batch, Index.fixed(0)]), window, params)
+    if s.constants.of(indices) is None:
+        keys = [s.read(indices, [*batch, Index.fixed(k)]) for k in range(len(indexed))]
+        window |= {axis: batch[k] for axis, k in zip(*batching)}
+        return _look_up(s, x, dict(zip(indexed, keys)), window, params)
     moving = [index for index in batch if index.axis is not None]
     entry = tuple(index.offset if index.axis is None else None for index in batch)
     if (value, entry) not in s.templates:
@@ -115,29 +125,43 @@ def _gathered_lines(
     chosen, lines = tuple(slice(None) if k is None else k for k in entry), {}
     for axis, table in _start_tables(s.known(indices), indexed, list(zip(*batching))).items():
         dim, line = _line(np.asarray(table[chosen]))
-        clamped = line.clip(0, x.aval.shape[axis] - max(params["slice_sizes"][axis], 1))
-        if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and np.any(line != clamped):
+        inside = line.clip(0, x.aval.shape[axis] - max(params["slice_sizes"][axis], 1))
+        if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and np.any(line != inside):
             raise Unsupported("some of its indices are out of bounds")
-        lines[axis] = dim, clamped
+        lines[axis] = dim, inside
     return lines
 
 
-def _look_up(s: Lifter, x: Value, key: Node, window: dict[int, Index], params: Any) -> Node:
-    """An entry of a table so short that choosing among all of them beats a gather."""
-    (axis,), p = params["dimension_numbers"].start_index_map, s.program
-    count = x.aval.shape[axis] - params["slice_sizes"][axis] + 1
-    if not 0 < count <= MOST_CHANNELS or x.aval.size > MOST_CHANNELS**2:
-        raise Unsupported("its indices are not known until it runs")
-    place = [window.get(a, Index.fixed(0)) for a in range(x.aval.ndim)]
-    found = choose(
-        p, key, [s.read(x, replaced(place, axis, place[axis].plus(k))) for k in range(count)]
-    )
+def _look_up(
+    s: Lifter, x: Value, keys: dict[int, Node], window: dict[int, Index], params: Any
+) -> Node:
+    """`keys` has the index along some axes. Choosing among a few entries beats a gather."""
+    p, shape = s.program, x.aval.shape
+    if not 0 < x.aval.size < 2**31:
+        raise Unsupported("its table is empty, or has more than 2**31 values")
+    counts = {axis: shape[axis] - params["slice_sizes"][axis] + 1 for axis in keys}
+    place = [window.get(axis, Index.fixed(0)) for axis in range(len(shape))]
+    (axis, key), *others = keys.items()
+    if not others and counts[axis] <= MOST_CHANNELS and x.aval.size <= MOST_CHANNELS**2:
+        entries = (replaced(place, axis, place[axis].plus(k)) for k in range(counts[axis]))
+        found = choose(p, key, [s.read(x, entry) for entry in entries])
+    else:
+        flat = p.constant(0, np.int32)
+        for axis, size in enumerate(shape):
+            # Lanes beyond the result's box are computed too.
+            index = clamped(p, s.position(place[axis]), size - counts.get(axis, 1), np.int32)
+            if axis in keys:
+                index = p.apply("add", index, clamped(p, keys[axis], counts[axis] - 1, np.int32))
+            flat = p.apply("add", p.apply("mul", flat, p.constant(size, np.int32)), index)
+        first = p.input(InMemory((x,), as_it_is, shape), x.aval.dtype)
+        found = p.apply("look_up", first, flat, dtype=x.aval.dtype)
     if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return found
-    fill = params["fill_value"]
-    for relation, bound in ("ge", 0), ("lt", count):
-        is_inside = p.apply(relation, key, p.constant(bound, key.dtype))
-        found = p.select(is_inside, found, p.constant(0 if fill is None else fill, found.dtype))
+    fill = p.constant(0 if params["fill_value"] is None else params["fill_value"], found.dtype)
+    for axis, key in keys.items():
+        found = p.select(
+            p.apply("eq", key, clamped(p, key, counts[axis] - 1, key.dtype)), found, fill
+        )
     return found
 
 

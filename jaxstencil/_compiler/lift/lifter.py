@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxstencil._base import compat
 from jaxstencil._base.unsupported import Unsupported
+from jaxstencil._compiler.parts import code, types
 from jaxstencil._compiler.scalar.scalarize import Scalarizer
 from jaxstencil._ir import movement, tables
 from jaxstencil._ir.constants import Constants, is_foldable
@@ -35,6 +36,19 @@ class Element(NamedTuple):
 
     value: Value
     indices: Indices
+
+
+class InMemory(NamedTuple):
+    """The label of an input: an element of `make(*values)`, which XLA is to compute beforehand."""
+
+    values: tuple[Value, ...]
+    make: Callable[..., Any]
+    shape: tuple[int, ...]
+    element: int = 0
+
+
+def as_it_is(array: Any) -> Any:
+    return array
 
 
 class Run(NamedTuple):
@@ -66,13 +80,23 @@ def runs(table: np.ndarray, start: int = 0) -> list[Run]:
 
 def obstacle(step: Step) -> str | None:
     """Why no rule can take this step, if that is plain from the step alone."""
-    name = step.name
+    return _obstacle(step, lambda aval: False)
+
+
+def lasting_obstacle(step: Step) -> str | None:
+    """One that would remain if its values were taken apart."""
+    return _obstacle(step, lambda aval: types.has_parts(aval) and code.has_rule(step))
+
+
+def _obstacle(step: Step, comes_apart: Callable[[Any], bool]) -> str | None:
+    name, avals = step.name, (*step.avals, *(value.aval for value in step.inputs))
+    is_random = name.startswith(("random_", "raw_bits")) and any(map(comes_apart, avals))
     # An operation that a user has taught a generator is elementwise. A decomposition need not be.
-    if name not in RULES and not any(name in ops for ops in tables.OPS.values()):
+    if not (name in RULES or is_random or any(name in ops for ops in tables.OPS.values())):
         return f"`{compat.display_name(step.eqn)}` is not local work on a grid"
-    for aval in (*step.avals, *(value.aval for value in step.inputs)):
-        if getattr(aval, "dtype", None) not in Program.dtypes:
-            return f"generated code has no values of type {getattr(aval, 'dtype', aval)}"
+    for aval in avals:
+        if getattr(aval, "dtype", None) not in Program.dtypes and not comes_apart(aval):
+            return f"generated code has no `{name}` of type {getattr(aval, 'dtype', aval)}"
     return LIMITS[name](step, **step.eqn.params) if name in LIMITS else None
 
 

@@ -8,12 +8,15 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.lift.lifter import (
+    InMemory,
     Lifter,
     Run,
+    as_it_is,
     number_of,
     register,
     replaced,
@@ -123,16 +126,38 @@ def _stencil(s: Lifter, value: Value, at: Indices, *xs: Value, **_: Any) -> Node
         s.templates[kernel] = unrolled(s.scalarizer, kernel)
     if len(kernel.kept[value.index]) < len(kernel.shape):
         raise Unsupported("the stencil sums over its cells")
-    rank, results = len(kernel.shape), s.templates[kernel][value.index]
-    if any(node.op == "loop" for node in in_order(results)):
+    rank, (every, shared) = len(kernel.shape), s.templates[kernel]
+    results = every[value.index]
+    if any(node.op in ("fold", "loop") for node in in_order(results)):
         raise Unsupported("the stencil has a loop of its own, so memory is not what limits it")
     trailing = [number_of(index, "a stencil's result") for index in at[rank:]]
     node = results[np.ravel_multi_index(trailing, value.aval.shape[rank:]) if trailing else 0]
     reads = {}
+    tables = {x.args[0].params["label"] for x in in_order([node]) if x.op == "look_up"}
     for point in points_of([node]):
-        read = _point(s, kernel, point, at, xs)
+        if isinstance(tap := point.read, Tap) and (point in tables or tap.operand in shared):
+            whole = shared.get(tap.operand) or Value(xs[tap.operand].aval, label=tap)
+            read = s.program.input(
+                _in_memory(s, whole, xs)._replace(element=point.element), whole.aval.dtype
+            )
+        else:
+            read = _point(s, kernel, point, at, xs)
         reads[s.program.input(point, read.dtype)] = read
     return s.program.substitute([node], reads)[0]
+
+
+def _in_memory(s: Lifter, whole: Value, xs: Sequence[Value]) -> InMemory:
+    """For a value of a kernel that is the same at every cell."""
+    if whole.label is not None:
+        return InMemory((xs[whole.label.operand],), as_it_is, whole.aval.shape)
+    leaves = graph.inputs_of([whole])
+
+    def make(*arrays: Any) -> Any:
+        (array,) = graph.evaluate([whole], dict(zip(leaves, arrays)).__getitem__)
+        return jnp.asarray(array, whole.aval.dtype)
+
+    values = tuple(xs[leaf.label.operand] for leaf in leaves)
+    return InMemory(values, s.templates.setdefault((whole, make.__name__), make), whole.aval.shape)
 
 
 def _point(s: Lifter, kernel: Kernel, point: Point, at: Indices, xs: Sequence[Value]) -> Node:

@@ -24,9 +24,10 @@ from jaxstencil._ir.kernel_view import kernel_of
 JOINS = movement.names("concatenate pad stack tile")
 _PICKS = movement.names("dynamic_slice gather iota") | movement.UNCHANGED
 _CHEAP = movement.names(
-    """abs add add_any and convert_element_type eq ge gt integer_pow le lt max min mul ne neg not or
-    select_n square sub xor"""
+    """abs add add_any and convert_element_type eq ge gt integer_pow jaxstencil_from_f16
+    jaxstencil_to_f16 le lt max min mul ne neg not or select_n square sub xor"""
 )
+_DEAR = {"erf_inv": 50, "threefry2x32": 80}
 _COSTLY, _MOST = 8, 128
 # What it costs to store a field in cache and read it back, and to do so through memory.
 _STORE, _MEMORY = 4, 16
@@ -101,6 +102,8 @@ class Costs:
 def _operations(step: Step, value: Value) -> float:
     if (kernel := kernel_of(step)) is not None:
         return taps(step) + len(kernel.reads)
+    if step.name in _DEAR:
+        return _DEAR[step.name]
     if step.name == "dot_general":
         summed = step.eqn.params["dimension_numbers"][0][0]
         return 2 * math.prod(step.inputs[0].aval.shape[axis] for axis in summed)

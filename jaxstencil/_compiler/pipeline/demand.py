@@ -6,13 +6,15 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
-from jaxstencil._compiler.lift.lifter import Element, Lifter, replaced
+from jaxstencil._compiler.lift.lifter import Element, InMemory, Lifter, replaced
 from jaxstencil._compiler.pipeline.axes import Axes
-from jaxstencil._compiler.pipeline.fields import Grid
+from jaxstencil._compiler.pipeline.fields import Feed, Grid
 from jaxstencil._compiler.pipeline.wants import NEAR, Want, narrowed
 from jaxstencil._ir.graph import Value
 from jaxstencil._ir.index import Box, Index, Indices, clipped, inside
+from jaxstencil._ir.pipeline import Parameter
 from jaxstencil._ir.program import Node
 
 _MOST_WALL_CASES = 64
@@ -22,8 +24,8 @@ Later = Callable[[], Node]
 
 
 class Demand:
-    def __init__(self, lifter: Lifter, axes: Axes):
-        self.lifter, self.axes = lifter, axes
+    def __init__(self, lifter: Lifter, axes: Axes, due: dict[Value, int]):
+        self.lifter, self.axes, self._due = lifter, axes, due
         self._wanted: dict[Value, dict[object, Want]] = collections.defaultdict(dict)
 
     def add(self, value: Value, want: Want) -> Want:
@@ -43,9 +45,20 @@ class Demand:
             for x, cells in inputs.items()
             if isinstance(label := x.params["label"], Element)
         }
+        reads |= {
+            x: self._from_memory(label, grid, x.dtype)
+            for x in inputs
+            if isinstance(label := x.params["label"], InMemory)
+        }
         return lambda: self.lifter.program.substitute(
             [node], {x: read() for x, read in reads.items()}
         )[0]
+
+    def _from_memory(self, label: InMemory, grid: Grid, dtype: Any) -> Later:
+        for value in label.values:
+            self._due[value] = max(self._due.get(value, grid.turn), grid.turn)
+        operand = grid.operand(Feed(label.values, label.make), label.shape, timed=False)
+        return lambda: self.lifter.program.input(Parameter(operand, label.element), dtype)
 
     def _read(self, value: Value, want: Want) -> Later:
         if (box := inside(want.box, want.indices, value.aval.shape)) is None:

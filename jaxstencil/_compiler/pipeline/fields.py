@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jaxstencil._compiler.lift.lifter import as_it_is
 from jaxstencil._ir.graph import Value
 from jaxstencil._ir.index import Box, Indices, hull
 from jaxstencil._ir.pipeline import (
@@ -27,7 +28,7 @@ class Feed:
     """An operand of a pipeline: `make(*values)`, of values that are computed before it runs."""
 
     values: tuple[Value, ...]
-    make: Callable[..., Any] = lambda array: array
+    make: Callable[..., Any] = as_it_is
 
 
 @dataclasses.dataclass(frozen=True)

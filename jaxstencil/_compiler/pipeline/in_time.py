@@ -36,7 +36,7 @@ class StepPlanner(Planner):
         ]
         cells = lambda value: math.prod(self.axes.extent(value.aval.shape))
         if (largest := max(arrays, key=cells, default=None)) is None or cells(largest) < 2:
-            raise Unsupported("the state has no field of real numbers, integers or bools")
+            raise Unsupported("the state has no field of numbers or bools")
         self.grid = self._grid(largest.aval.shape, 0)
         fields = [x for x in arrays if self._fits(x)]
         self.roles = Roles(inputs, outputs, loop, self.grid.shape, fields)
@@ -44,7 +44,8 @@ class StepPlanner(Planner):
 
     def phase(self) -> Phase:
         roles, following = self.roles, {}
-        self.due = dict.fromkeys(roles.ys, END)
+        self.due.clear()
+        self.due.update(dict.fromkeys(roles.ys, END))
         for old, new in zip(roles.carry, roles.following):
             if old in self._state:
                 following[old] = self.keep(new, self.grid)
@@ -70,6 +71,10 @@ class StepPlanner(Planner):
         box, planes = self.axes.planes(value.aval.shape, self.grid.shape)
         fields = {indices: Field(value.aval.dtype, box) for indices in planes}
         return Planes(value.aval.shape, value.aval.dtype, box, fields)
+
+    def check_tables(self, tables: Sequence[Value]) -> None:
+        if any(self.roles[table] != Role.FIXED for table in tables):
+            raise Unsupported("it indexes, by data, an array that changes from step to step")
 
     def is_timed(self, value: Value) -> bool:
         return self.roles[value] != Role.FIXED

@@ -11,7 +11,8 @@ from jax import lax
 from jax.extend import core
 
 from jaxstencil._base import compat
-from jaxstencil._compiler.lift.lifter import obstacle
+from jaxstencil._compiler.lift.lifter import lasting_obstacle
+from jaxstencil._compiler.parts.types import has_parts
 from jaxstencil._ir import graph, jaxprs
 from jaxstencil._ir.graph import Step, Value, as_graph
 from jaxstencil._ir.kernel_view import KernelView, kernel_of
@@ -33,7 +34,7 @@ def with_sums_apart(outputs: Sequence[Value]) -> list[Value]:
 
     def split(step: Step, inputs: Sequence[Value]) -> list[Value]:
         kernel = kernel_of(step)
-        if kernel is None or not any(kernel.summed_axes) or obstacle(step):
+        if kernel is None or not any(kernel.summed_axes) or lasting_obstacle(step):
             return graph.copy_step(step, inputs)
         every = (tuple(range(len(kernel.shape))),) * len(kernel.kept)
         params = {**step.eqn.params, "kernel": KernelView(dataclasses.replace(kernel, kept=every))}
@@ -63,8 +64,11 @@ def _inlined(step: Step, inputs: Sequence[Value]) -> list[Value]:
         if len(list(equations)) <= _MOST_STEPS_IN_BRANCHES:
             results = [_called(branch, inputs[1:]) for branch in params["branches"]]
             made = graph.steps_behind([x for each in results for x in each], stop=set(inputs))
-            is_typed = all(getattr(aval, "dtype", None) in Program.dtypes for aval in step.avals)
-            if is_typed and not any(map(obstacle, made)):
+            is_typed = all(
+                getattr(aval, "dtype", None) in Program.dtypes or has_parts(aval)
+                for aval in step.avals
+            )
+            if is_typed and not any(map(lasting_obstacle, made)):
                 choose = lambda *options: [lax.select_n(*options)]
                 return [_traced(choose, [inputs[0], *each])[0] for each in zip(*results)]
     return graph.copy_step(step, inputs)

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.lift.arithmetic import REDUCTIONS
-from jaxstencil._compiler.lift.lifter import Lifter
+from jaxstencil._compiler.lift.lifter import InMemory, Lifter
 from jaxstencil._compiler.pipeline.axes import Axes
 from jaxstencil._compiler.pipeline.costs import Costs, only_moves
 from jaxstencil._compiler.pipeline.demand import Demand, Later
@@ -28,7 +28,7 @@ from jaxstencil._ir.index import volume
 from jaxstencil._ir.kernel_view import kernel_of
 from jaxstencil._ir.pipeline import Field, Parameter, Planes, Reading, Source
 from jaxstencil._ir.placement import backend_name
-from jaxstencil._ir.program import Node
+from jaxstencil._ir.program import Node, labels
 
 # The turn before which a program's results are due.
 END = -1
@@ -76,8 +76,8 @@ class Planner:
         self.lifter = Lifter(options.backend.removesuffix("_interpreter"))
         self.program = self.lifter.program
         self.axes, self.costs = Axes(self.values), Costs(self.values)
-        self.demand = Demand(self.lifter, self.axes)
         self.due = dict.fromkeys(outputs, END)
+        self.demand = Demand(self.lifter, self.axes, self.due)
         self.left: dict[Step, str] = {}
         self._has_neighbours = False
         self._grids: list[Grid] = []
@@ -229,6 +229,9 @@ class Planner:
         for x in value.step.inputs if value.step and value not in self.known else ():
             self.due[x] = max(self.due.get(x, END), turn)
 
+    def check_tables(self, tables: Sequence[Value]) -> None:
+        """Decline unless these can be in memory before the grid runs."""
+
     def is_timed(self, value: Value) -> bool:
         return False
 
@@ -262,6 +265,11 @@ class Planner:
         stored = {x: self.lifter.element(value, x.indices) for x in levels}
         members = (want for x in found if x not in levels for want, _ in x.members)
         inline = [(want, self.lifter.element(value, want.indices)) for want in members]
+        if value.step and value.step.name in ("gather", "stencil"):
+            read = labels([*stored.values(), *(node for _, node in inline)])
+            self.check_tables(
+                [x for each in read if isinstance(each, InMemory) for x in each.values]
+            )
         for cluster, node in stored.items():
             self.store(cluster, node, levels[cluster])
         for want, node in inline:

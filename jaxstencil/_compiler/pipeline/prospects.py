@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxstencil._compiler.lift.arithmetic import REDUCTIONS, products
 from jaxstencil._compiler.lift.indexed import UPDATES
-from jaxstencil._compiler.lift.lifter import obstacle
+from jaxstencil._compiler.lift.lifter import lasting_obstacle
 from jaxstencil._compiler.pipeline import points
 from jaxstencil._compiler.pipeline.costs import JOINS, only_moves
 from jaxstencil._ir import movement
@@ -50,7 +50,7 @@ class Prospects:
                 *step.avals,
                 *(x.aval for x in step.inputs if name in ("stencil", *REDUCTIONS)),
             ]
-            if max(map(_size, avals), default=0) < max(least_size, 2) or obstacle(step):
+            if max(map(_size, avals), default=0) < max(least_size, 2) or lasting_obstacle(step):
                 continue
             found.stencils += name == "stencil"
             found.computations += not (only_moves(step) or name in UPDATES)
@@ -60,7 +60,7 @@ class Prospects:
             if name in _SLICES:
                 found.slices += 1
                 source = step.inputs[0].step
-                sliced[step.inputs[0]] += source is not None and not obstacle(source)
+                sliced[step.inputs[0]] += source is not None and not lasting_obstacle(source)
             elif name == "dot_general":
                 found.hurdles += 1 < products(step) <= _MOST_PRODUCTS
             else:

@@ -207,8 +207,20 @@ def choose(p: Program, index: Node, options: Sequence[Node]) -> Node:
     return chosen
 
 
+def clamped(p: Program, index: Node, last: int, dtype: Any) -> Node:
+    """An integer of any type, moved into the range from 0 to `last`."""
+    low, high = (p.constant(x, index.dtype) for x in (0, min(last, np.iinfo(index.dtype).max)))
+    return p.convert(p.apply("min", p.apply("max", index, low), high), dtype)
+
+
 def _iota(s: Scalarizer, step: Step, *, shape: Any, dimension: int, **_: Any) -> Nodes:
     return s.constants(np.indices(shape)[dimension], step.avals[0])
+
+
+def _counts(s: Scalarizer, step: Step, *, shape: Any, **_: Any) -> list[Nodes]:
+    """The high and the low words of each element's flat index."""
+    flat = np.arange(step.avals[0].size).reshape(shape)
+    return list(map(s.constants, (flat >> 32, flat), step.avals))
 
 
 def _empty(s: Scalarizer, step: Step, **_: Any) -> Nodes:
@@ -240,6 +252,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "empty": _empty,
     "empty2": _empty,
     "iota": _iota,
+    "iota_2x32_shape": _counts,
     "select_n": _select_n,
     "sort": _sort,
 }

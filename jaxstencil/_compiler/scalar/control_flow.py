@@ -35,6 +35,8 @@ def while_loop(
 ) -> State:
     """Lanes that are not active leave at once, and those that have left are idle in the body."""
 
+    initial = list(map(s.nodes, initial))
+
     def step(carried: Sequence[Node]) -> tuple[Node, list[Node]]:
         state = unflatten(carried, initial)
         running = s.only_where(test(s, state))
@@ -46,13 +48,20 @@ def while_loop(
 def _cond(
     s: Scalarizer, step: Step, index: Nodes, *operands: Nodes, branches: Any, **params: Any
 ) -> State:
-    if params.get("branches_platforms") is not None:
-        raise Unsupported("it has a branch for each platform")
     return _branches(s, index.item(), branches, operands)
+
+
+def _platform_index(s: Scalarizer, step: Step, *, platforms: Any) -> Nodes:
+    """The default branch, which is the one that is written in plain operations."""
+    if None not in platforms:
+        raise Unsupported("it has a branch for each platform, and no default")
+    return s.constants(platforms.index(None), step.avals[0])
 
 
 def _branches(s: Scalarizer, which: Node, branches: Any, operands: Sequence[Nodes]) -> State:
     p = s.program
+    if which.op == "constant":
+        return s.jaxpr(branches[min(max(int(which.constant), 0), len(branches) - 1)], operands)
     numbers = [p.constant(i, which.dtype) for i in range(len(branches))]
     results = [
         s.only_where(p.apply("eq", choose(p, which, numbers), number)).jaxpr(branch, operands)
@@ -88,7 +97,7 @@ def _scan(
 ) -> State:
     const_count, carry_count = compat.scan_counts(step.eqn)
     consts, rest = arrays[:const_count], arrays[const_count:]
-    carry, xs = list(rest[:carry_count]), rest[carry_count:]
+    carry, xs = list(map(s.nodes, rest[:carry_count])), list(map(s.nodes, rest[carry_count:]))
     y_avals = step.avals[carry_count:]
     if length > _LONGEST_UNROLLED and not xs and not y_avals:
         return _counted_loop(s, length, carry, lambda s, state: s.jaxpr(jaxpr, [*consts, *state]))
@@ -150,7 +159,7 @@ def _masked(
     results = [s.constants(np.zeros(aval.shape), aval) for aval in step.avals]
     for lane in np.ndindex(lanes.shape()):
         at = lambda axes, lane=lane: (*(lane[-1 - i] for i in outermost_first(axes)), ...)
-        own = [x[at(axes)] for x, axes in zip(arrays, lanes.operands)]
+        own = [s.nodes(x)[at(axes)] if axes else x for x, axes in zip(arrays, lanes.operands)]
         for result, axes, x in zip(results, lanes.results, one_lane(s, flow, *own)):
             if axes != lanes.all:
                 x = elementwise(functools.partial(s.program.apply, "add"), result[at(axes)], x)
@@ -158,18 +167,12 @@ def _masked(
     return results
 
 
-def _masked_tangent(s: Scalarizer, step: Step, *arrays: Nodes, **params: Any) -> State:
-    """Evaluating this primitive binds the others."""
-    expand = lambda xs: step.eqn.primitive.impl(*xs, **params)
-    return s.jaxpr(jaxprs.trace(expand, [x.aval for x in step.inputs]), arrays)
-
-
 _RULES: dict[str, Callable[..., Any]] = {
     "cond": _cond,
     "masked_switch": _masked,
-    "masked_tangent": _masked_tangent,
     "masked_while": _masked,
     "jaxstencil_local": lambda s, step, x: x,
+    "platform_index": _platform_index,
     "scan": _scan,
     "while": _while,
 }

@@ -37,23 +37,21 @@ def exp2(x: Any) -> Any:
 
 
 def expm1(x: Any) -> Any:
-    power, rest = _split_exponent(_where(x < -60, -60, x))
+    power, rest = _split_exponent(where(x < -60, -60, x))
     # Half of 2**power is representable wherever the result is.
     half = _power_of_two(power - 1, x.dtype)
     result = 2 * _multiply_add(half, _expm1_near_zero(rest), half - 0.5)
-    return _where(abs(x) < np.finfo(x.dtype).eps / 4, x, result)
+    return where(abs(x) < np.finfo(x.dtype).eps / 4, x, result)
 
 
 def tanh(x: Any) -> Any:
-    grown = expm1(2 * _where(abs(x) > 20, 20, abs(x)))
+    grown = expm1(2 * where(abs(x) > 20, 20, abs(x)))
     return with_sign_of(x, grown / (grown + 2))
 
 
 def sinh(x: Any) -> Any:
     grown = expm1(abs(x))
-    return with_sign_of(
-        x, _where(abs(x) > 20, _half_exp(abs(x)), (grown + grown / (grown + 1)) / 2)
-    )
+    return with_sign_of(x, where(abs(x) > 20, _half_exp(abs(x)), (grown + grown / (grown + 1)) / 2))
 
 
 def cosh(x: Any) -> Any:
@@ -63,7 +61,7 @@ def cosh(x: Any) -> Any:
 
 def logistic(x: Any) -> Any:
     small = exp(-abs(x))
-    return _where(x >= 0, 1, small) / (1 + small)
+    return where(x >= 0, 1, small) / (1 + small)
 
 
 def log(x: Any) -> Any:
@@ -79,8 +77,8 @@ def log2(x: Any) -> Any:
 
 def log1p(x: Any) -> Any:
     rounded = 1 + x
-    correction = _where((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
-    return _where(rounded == 1, x, log(rounded) + correction)
+    correction = where((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
+    return where(rounded == 1, x, log(rounded) + correction)
 
 
 def largest_angle(dtype: Any) -> float:
@@ -89,7 +87,7 @@ def largest_angle(dtype: Any) -> float:
 
 
 def sin(x: Any) -> Any:
-    return _where(x == 0, x, _sine(x, 0))
+    return where(x == 0, x, _sine(x, 0))
 
 
 def cos(x: Any) -> Any:
@@ -107,9 +105,9 @@ def pow_f32(x: Any, y: Any) -> Any:
         magnitude = lax.convert_element_type(exp(exponent * log(base)), x.dtype)
     is_whole = lax.floor(y) == y
     is_odd = is_whole & (lax.floor(y / 2) * 2 != y)
-    magnitude = _where((y == 0) | (x == 1) | ((x == -1) & is_whole), 1, magnitude)
-    result = _where(is_odd, with_sign_of(x, magnitude), magnitude)
-    return _where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
+    magnitude = where((y == 0) | (x == 1) | ((x == -1) & is_whole), 1, magnitude)
+    result = where(is_odd, with_sign_of(x, magnitude), magnitude)
+    return where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
 
 
 def with_sign_of(x: Any, magnitude: Any) -> Any:
@@ -137,15 +135,15 @@ def _expm1_near_zero(x: Any) -> Any:
     degree = 7 if x.dtype == np.float32 else 13
     terms, square = [1 / math.factorial(n) for n in range(2, degree + 1)], x * x
     # Pairs of terms wait for nothing, which halves the longest chain.
-    pairs = [_series(x, terms[k : k + 2]) for k in range(0, len(terms), 2)]
-    return _multiply_add(square, _series(square, pairs), x)
+    pairs = [series(x, terms[k : k + 2]) for k in range(0, len(terms), 2)]
+    return _multiply_add(square, series(square, pairs), x)
 
 
 def _split_logarithm(x: Any) -> tuple[Any, Any]:
     """`power` and `log(m)`, where `x = m * 2**power` and m is between sqrt(1/2) and sqrt(2)."""
     info = np.finfo(x.dtype)
     is_subnormal = x < info.tiny
-    bits = _bits(_where(is_subnormal, x * 2.0**info.nmant, x))
+    bits = _bits(where(is_subnormal, x * 2.0**info.nmant, x))
     root_half = int(np.sqrt(x.dtype.type(0.5)).view(bits.dtype))
     shift = lax.full_like(bits, info.nmant)
     power = lax.shift_right_arithmetic(bits - root_half, shift)
@@ -153,15 +151,15 @@ def _split_logarithm(x: Any) -> tuple[Any, Any]:
     # log(1 + f) = 2 atanh(s) with s = f / (2 + f), and 2 s = f - s f keeps the leading term exact.
     s = f / (2 + f)
     terms = 4 if x.dtype == np.float32 else 10
-    tail = s * s * _series(s * s, [2 / (2 * n + 3) for n in range(terms)])
+    tail = s * s * series(s * s, [2 / (2 * n + 3) for n in range(terms)])
     power = lax.convert_element_type(lax.convert_element_type(power, np.int32), x.dtype)
-    return _where(is_subnormal, power - info.nmant, power), _multiply_add(s, tail - f, f)
+    return where(is_subnormal, power - info.nmant, power), _multiply_add(s, tail - f, f)
 
 
 def _log_limits(x: Any, result: Any) -> Any:
-    return _where(
+    return where(
         x < math.inf,
-        _where(x > 0, result, _where(x == 0, -math.inf, lax.full_like(x, math.nan))),
+        where(x > 0, result, where(x == 0, -math.inf, lax.full_like(x, math.nan))),
         x,
     )
 
@@ -172,14 +170,14 @@ def _sine(x: Any, quarter_turns: int) -> Any:
         x = _multiply_add(whole, -part, x)
     terms, square = 5 if x.dtype == np.float32 else 9, x * x
     odd, even = (
-        _series(square, [(-1) ** n / math.factorial(2 * n + k) for n in range(1, terms + 1 - k)])
+        series(square, [(-1) ** n / math.factorial(2 * n + k) for n in range(1, terms + 1 - k)])
         for k in (1, 0)
     )
     quadrant = quadrant + quarter_turns
-    value = _where(
+    value = where(
         quadrant & 1 == 0, _multiply_add(x * square, odd, x), _multiply_add(square, even, 1)
     )
-    return _where(quadrant & 2 == 0, value, -value)
+    return where(quadrant & 2 == 0, value, -value)
 
 
 def _parts(constant: Fraction, count: int, dtype: Any) -> list[float]:
@@ -217,7 +215,7 @@ def _with_exponent_bits(biased: Any, dtype: Any) -> Any:
     return lax.bitcast_convert_type(bits, dtype)
 
 
-def _series(x: Any, coefficients: Sequence[Any]) -> Any:
+def series(x: Any, coefficients: Sequence[Any]) -> Any:
     total = _like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = _multiply_add(total, x, coefficient)
@@ -229,11 +227,11 @@ def _multiply_add(x: Any, y: Any, z: Any) -> Any:
 
 
 def _clip(x: Any, low: float, high: float) -> Any:
-    x = _where(x < low, low, x)
-    return _where(x > high, high, x)
+    x = where(x < low, low, x)
+    return where(x > high, high, x)
 
 
-def _where(condition: Any, x: Any, y: Any) -> Any:
+def where(condition: Any, x: Any, y: Any) -> Any:
     like = y if isinstance(x, int | float) else x
     return lax.select(condition, _like(like, x), _like(like, y))
 

@@ -1,23 +1,28 @@
-"""Indexing of small arrays. A computed index becomes a chain of selects, not an address."""
+"""Indexing. A computed index is an address in a shared array, and otherwise a chain of selects."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._compiler.scalar.array_ops import choose
+from jaxstencil._compiler.scalar.array_ops import choose, clamped
 from jaxstencil._compiler.scalar.arrays import Nodes, from_list
-from jaxstencil._compiler.scalar.scalarize import Scalarizer
+from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
+from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Table
 from jaxstencil._ir import tables
 from jaxstencil._ir.graph import Step
 from jaxstencil._ir.program import BOOL, Node, Program
 
 _MOST_CHOICES = 100_000
+# Choosing among this many values is as quick as a gather.
+_MOST_CHOSEN = 16
 
 
 class _Place:
@@ -31,7 +36,7 @@ class _Place:
         sizes: Sequence[int],
         offsets: Sequence[int],
     ):
-        self.p, self.offsets = p, offsets
+        self.p, self.shape, self.offsets = p, shape, offsets
         self.starts = [
             int(s.constant) if isinstance(s, Node) and s.op == "constant" else s for s in starts
         ]
@@ -52,6 +57,20 @@ class _Place:
             self.read(array[i + self.offsets[axis], ...], axis + 1) for i in self._options(axis)
         ]
         return options[0] if isinstance(start, int) else choose(self.p, start, options)
+
+    @property
+    def choices(self) -> int:
+        return math.prod(len(self._options(axis)) for axis in range(len(self.starts)))
+
+    def flat(self, dtype: Any) -> Node:
+        p, total, fixed = self.p, self.p.constant(0, dtype), 0
+        for axis, (start, last) in enumerate(zip(self.starts, self.lasts)):
+            stride = math.prod(self.shape[axis + 1 :])
+            fixed += stride * (self.offsets[axis] + self._options(axis)[0])
+            if isinstance(start, Node):
+                start = clamped(p, start, last, dtype)
+                total = p.apply("add", total, p.apply("mul", start, p.constant(stride, dtype)))
+        return p.apply("add", total, p.constant(fixed, dtype))
 
     def candidates(self, axis: int = 0) -> Iterator[tuple[tuple[int, ...], Node]]:
         """Each element that it may be, with the condition under which it is."""
@@ -97,11 +116,33 @@ def _write(
         array[index] = p.select(p.apply("and", condition, allowed), new, array[index])
 
 
-def _dynamic_slice(s: Scalarizer, step: Step, x: Nodes, *starts: Nodes, slice_sizes: Any) -> Nodes:
-    _check_cost(x, int(np.prod(slice_sizes)), starts)
-    corner = [start.item() for start in starts]
-    places = [_Place(s.program, x.shape, corner, slice_sizes, k) for k in np.ndindex(slice_sizes)]
-    return from_list([place.read(x) for place in places], slice_sizes)
+def _reader(
+    s: Scalarizer, x: Any, count: int, indices: Sequence[Nodes]
+) -> Callable[[_Place], Node]:
+    """For `count` reads."""
+    check_aval(jax.ShapeDtypeStruct((count,), BOOL), s.largest_array)
+    if (shared := s.shared) is None or (table := shared.as_table(x)) is None:
+        _check_cost(x, count, indices)
+        return lambda place: place.read(x)
+    is_small = lambda place: not isinstance(x, Table) and place.choices <= _MOST_CHOSEN
+    entry = lambda place: shared.entry(table, place.flat(table.index_type))
+    return lambda place: place.read(x) if is_small(place) else entry(place)
+
+
+def _dynamic_slice(s: Scalarizer, step: Step, x: Any, *starts: Nodes, slice_sizes: Any) -> Any:
+    at = functools.partial(_Place, s.program, x.shape, [x.item() for x in starts], slice_sizes)
+    lead, size = next((k for k, n in enumerate(slice_sizes) if n > 1), 0), math.prod(slice_sizes)
+    if (
+        isinstance(x, Table)
+        and size > MOST_UNROLLED
+        and slice_sizes[lead + 1 :] == x.shape[lead + 1 :]
+    ):
+        start = at([0] * len(starts)).flat(x.index_type)
+        return Table(
+            x.whole, slice_sizes, s.program.apply("add", x.start, start) if x.start else start
+        )
+    read = _reader(s, x, size, starts)
+    return from_list([read(at(k)) for k in np.ndindex(slice_sizes)], slice_sizes)
 
 
 def _dynamic_update_slice(
@@ -138,14 +179,13 @@ def _places(
     The two kinds of dimension numbers have the same fields in the same order.
     """
     window_dims, collapsed, index_map, batch_dims, index_batch_dims = numbers
-    window_axes = [axis for axis in range(x.ndim) if axis not in (*collapsed, *batch_dims)]
-    _check_cost(x, int(np.prod(shape)), [indices])
+    axes = range(len(x.shape))
+    window_axes = [axis for axis in axes if axis not in (*collapsed, *batch_dims)]
     for element in np.ndindex(*shape):
         batch = tuple(i for dim, i in enumerate(element) if dim not in window_dims)
         starts: dict[int, Any] = dict(zip(index_map, indices[batch]))
         starts.update((axis, batch[dim]) for axis, dim in zip(batch_dims, index_batch_dims))
         offsets = {axis: element[dim] for axis, dim in zip(window_axes, window_dims)}
-        axes = range(x.ndim)
         yield _Place(
             p, x.shape, [starts.get(a, 0) for a in axes], sizes, [offsets.get(a, 0) for a in axes]
         )
@@ -164,11 +204,12 @@ def _gather(
     **_: Any,
 ) -> Nodes:
     p, aval = s.program, step.avals[0]
+    nearest = _reader(s, x, aval.size, [indices])
 
     def read(place: _Place) -> Node:
         if mode != lax.GatherScatterMode.FILL_OR_DROP:
-            return place.read(x)
-        return p.select(place.fits(), place.read(x), p.constant(fill_value, aval.dtype))
+            return nearest(place)
+        return p.select(place.fits(), nearest(place), p.constant(fill_value, aval.dtype))
 
     return from_list(
         map(read, _places(p, x, indices, aval.shape, slice_sizes, dimension_numbers)), aval.shape
@@ -190,6 +231,7 @@ def _scatter(
 ) -> Nodes:
     if (op is None and update_jaxpr is not None) or (op and step.inputs[0].aval.dtype == BOOL):
         raise Unsupported("it has a scatter that applies a function, or does arithmetic on bools")
+    _check_cost(x, updates.size, [indices])
     p, result = s.program, x.copy()
     window_dims, collapsed, _map, batch_dims, _index_batch_dims = dimension_numbers
     window_sizes = (updates.shape[dim] for dim in window_dims)

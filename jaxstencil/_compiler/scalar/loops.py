@@ -18,6 +18,7 @@ import numpy as np
 from jaxstencil._compiler.scalar import array_ops
 from jaxstencil._compiler.scalar.arrays import Nodes, from_list
 from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
+from jaxstencil._compiler.scalar.shared import MOST_UNROLLED
 from jaxstencil._ir import elements, graph
 from jaxstencil._ir.elements import Applied, Picked, Term
 from jaxstencil._ir.graph import Step, Value
@@ -44,7 +45,7 @@ class Looper:
     """
 
     def __init__(self, scalarizer: Scalarizer, kernel: Kernel, most_unrolled: int, per_trip: int):
-        self.s, self.p, self.kernel = scalarizer, scalarizer.program, kernel
+        self.s, self.p, self.kernel = scalarizer.sharing(self._address), scalarizer.program, kernel
         self.most_unrolled, self.per_trip = most_unrolled, per_trip
         self.varied = axes_varied(kernel.body)
         self.shared: dict[Value, int] = {}
@@ -66,7 +67,7 @@ class Looper:
         """A "write" of each element of each small result, and a loop of them for a large one."""
         for value in self.varied:
             if self._is_small(value) and value not in self._known:
-                self._known[value] = self._small(value)
+                self._known[value] = self._noted(self._small(value), value)
         found = []
         for i, value in enumerate(self.kernel.body):
             try:
@@ -80,7 +81,20 @@ class Looper:
         return found
 
     def _is_small(self, value: Value) -> bool:
-        return getattr(value.aval, "size", 0) <= self.most_unrolled
+        most = self.most_unrolled if self.varied[value] else min(self.most_unrolled, MOST_UNROLLED)
+        return getattr(value.aval, "size", 0) <= most
+
+    def _noted(self, nodes: Nodes, value: Value) -> Nodes:
+        assert self.s.shared is not None
+        return nodes if self.varied[value] else self.s.shared.known_as(nodes, value)
+
+    def _operand(self, value: Value) -> Tap:
+        """For a value that is the same at every cell."""
+        operand = len(self.kernel.extensions) + 1 + len(self.shared)
+        return value.label or Tap((), self.shared.setdefault(value, operand))
+
+    def _address(self, value: Value, element: int) -> Node:
+        return self.p.input(Point(self._operand(value), element), value.aval.dtype)
 
     def _small(self, value: Value) -> Nodes:
         step = value.step
@@ -99,7 +113,9 @@ class Looper:
         return nodes.reshape(value.aval.shape)
 
     def _unrolled(self, value: Value) -> Nodes:
-        def leaf(value: Value) -> Nodes:
+        def leaf(value: Value) -> Any:
+            if not value.label.spans and self.s.shared:
+                return self.s.shared.array(value)
             check_aval(value.aval)
             every = np.arange(value.aval.size)
             return self._read(value.label, value.aval, every, ()).reshape(value.aval.shape)
@@ -143,9 +159,7 @@ class Looper:
     def _computed(self, term: Picked, counters: Counters) -> Nodes:
         value, step = term.value, term.value.step
         if not self.varied[value]:
-            operand = len(self.kernel.extensions) + 1 + len(self.shared)
-            tap = Tap((), self.shared.setdefault(value, operand))
-            return self._read(tap, value.aval, term.elements, counters)
+            return self._read(self._operand(value), value.aval, term.elements, counters)
         if step is None or not (step.name in _COMBINERS or step.name in _ARG_EXTREMES):
             raise _CannotLoop
         if not elements.reduced_count(step):

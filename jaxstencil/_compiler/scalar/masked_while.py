@@ -8,22 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
 
 from jaxstencil._base.unsupported import Unsupported
+from jaxstencil._compiler.parts import code, types
 from jaxstencil._compiler.scalar import control_flow
-from jaxstencil._compiler.scalar.arrays import Nodes, elementwise, from_list
-from jaxstencil._compiler.scalar.complex_numbers import (
-    ComplexProgram,
-    ComplexScalarizer,
-    is_complex,
-    parts,
-)
-from jaxstencil._compiler.scalar.scalarize import check_aval
-from jaxstencil._ir import jaxprs
-from jaxstencil._ir.control.flow import Flow, Loop, Switch
-from jaxstencil._ir.control.lanes import Lanes
+from jaxstencil._compiler.scalar.arrays import flatten, from_list
+from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
+from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Table
+from jaxstencil._ir import graph, jaxprs
+from jaxstencil._ir.control.flow import LOOPS, Flow, Loop, Switch
+from jaxstencil._ir.control.lanes import Axes, Lanes
 from jaxstencil._ir.control.varying import zeros
+from jaxstencil._ir.graph import Value
 from jaxstencil._ir.program import Node
 
 # Past these, a lane's own arrays fill the vectors, and XLA runs them as fast and compiles sooner.
@@ -42,31 +39,11 @@ class Element:
 
 @dataclasses.dataclass(frozen=True)
 class FlatFlow:
-    """A complex array is two arrays here, of its real and its imaginary parts."""
-
     count: int
-    operands: list[Any] = dataclasses.field(default_factory=list)
-    results: list[jax.ShapeDtypeStruct] = dataclasses.field(default_factory=list)
-    outputs: list[Node] = dataclasses.field(default_factory=list)
-    places: list[Element] = dataclasses.field(default_factory=list)
-
-    def read(self, program: ComplexProgram, x: Any, lane_dims: int) -> Nodes:
-        """Add an operand, and give one lane's part of it."""
-        if is_complex(x):
-            halves = [self.read(program, half, lane_dims) for half in (x.real, x.imag)]
-            return elementwise(program.pair, *halves)
-        check_aval(jax.core.ShapedArray((), x.dtype))
-        size = math.prod(shape := x.shape[lane_dims:])
-        labels = [Element(len(self.operands), k, size if lane_dims else 0) for k in range(size)]
-        self.operands.append(x)
-        return from_list([program.input(label, x.dtype) for label in labels], shape)
-
-    def write(self, nodes: Nodes, lane_shape: tuple[int, ...]) -> None:
-        """Add a result, given one lane's part of it."""
-        for half in zip(*(parts([node]) for node in nodes.flat)):
-            self.outputs.extend(half)
-            self.places.extend(Element(len(self.results), k, len(half)) for k in range(len(half)))
-            self.results.append(jax.ShapeDtypeStruct(lane_shape + nodes.shape, half[0].dtype))
+    operands: list[Any]
+    results: list[jax.ShapeDtypeStruct]
+    outputs: list[Node]
+    places: list[Element]
 
 
 def lower_with(
@@ -78,40 +55,79 @@ def lower_with(
 ) -> list[Any]:
     """`run` computes the flat results."""
     _check(flow, lanes)
+    results, avals = flow.results, [x for each in flow.jaxprs for x in each.in_avals]
+    avals += [x.aval for eqn in jaxprs.equations(flow.jaxprs) for x in eqn.outvars]
+    if not any(map(types.has_parts, avals)):
+        return _on_plain_types(run, backend, arrays, flow, lanes)
+    flow, lanes = code.of_flow(flow, lanes, arrays)
+    parts = _on_plain_types(run, backend, types.all_split(arrays), flow, lanes)
+    return types.all_joined(parts, results)
+
+
+def _on_plain_types(
+    run: Callable[[FlatFlow], list[Any]],
+    backend: str,
+    arrays: Sequence[Any],
+    flow: Flow,
+    lanes: Lanes,
+) -> list[Any]:
     results = list(map(zeros, map(lanes.aval, flow.results, lanes.results)))
     wanted = [i for i, aval in enumerate(flow.results) if aval.size and i not in lanes.unread]
     if 0 in lanes.shape() or not wanted:
         return results
-    s, flat = ComplexScalarizer.for_backend(backend), FlatFlow(math.prod(lanes.shape()))
-    inputs = [
-        flat.read(s.program, lanes.spread(x, axes) if axes else x, len(lanes.axes) if axes else 0)
-        for x, axes in zip(arrays, lanes.operands)
-    ]
-    outputs = control_flow.one_lane(s, flow, *inputs)
-    for i in wanted:
-        flat.write(outputs[i], lanes.shape())
-    computed = iter(run(flat))
-    for i in wanted:
-        x = next(computed)
-        x = lax.complex(x, next(computed)) if is_complex(flow.results[i]) else x
+    operands = _Operands(backend, lanes)
+    inputs = list(map(operands.of_one_lane, arrays, lanes.operands))
+    outputs = control_flow.one_lane(operands.scalarizer, flow, *inputs)
+    kept = [outputs[i] for i in wanted]
+    flat = FlatFlow(
+        math.prod(lanes.shape()),
+        operands.arrays,
+        [jax.ShapeDtypeStruct(lanes.shape() + x.shape, x.flat[0].dtype) for x in kept],
+        flatten(kept),
+        [Element(i, k, x.size) for i, x in enumerate(kept) for k in range(x.size)],
+    )
+    for i, x in zip(wanted, run(flat)):
         results[i] = lanes.summed(x, lanes.all, lanes.results[i])
     return results
+
+
+class _Operands:
+    """Gathers the arrays that the code reads."""
+
+    def __init__(self, backend: str, lanes: Lanes):
+        self.lanes, self.arrays = lanes, list[Any]()
+        plain = Scalarizer.for_backend(backend)
+        self.scalarizer = plain.sharing(self._address, largest_array=_LARGEST_ARRAY)
+        self._numbers: dict[Value, int] = {}
+
+    def of_one_lane(self, x: Any, axes: Axes) -> Any:
+        shape, shared = x.shape[len(axes) :], self.scalarizer.shared
+        check_aval(x, math.inf)
+        assert shared is not None
+        whole, size = Value(jax.typeof(x), constant=x), math.prod(shape)
+        if not axes:
+            return shared.array(whole)
+        if size > MOST_UNROLLED:
+            table, starts = Table.for_each(x, len(axes))
+            return dataclasses.replace(table, start=self.of_one_lane(starts, axes).item())
+        labels = [Element(len(self.arrays), k, size) for k in range(size)]
+        self.arrays.append(self.lanes.spread(x, axes))
+        return from_list([self.scalarizer.program.input(label, x.dtype) for label in labels], shape)
+
+    def _address(self, value: Value, element: int) -> Node:
+        if value not in self._numbers:
+            self._numbers[value] = len(self.arrays)
+            self.arrays.append(jnp.asarray(graph.evaluate([value], id)[0], value.aval.dtype))
+        label = Element(self._numbers[value], element, 0)
+        return self.scalarizer.program.input(label, value.aval.dtype)
 
 
 def _check(flow: Flow, lanes: Lanes) -> None:
     if isinstance(flow, Switch):
         names = {eqn.primitive.name for eqn in jaxprs.equations(flow.jaxprs)}
-        if not lanes.axes or "masked_while" not in names:
+        if not lanes.axes or names.isdisjoint(LOOPS):
             raise Unsupported("it is a branch with no batch of loops in it")
     if flow.effects:
         raise Unsupported("it has effects or collectives")
     if isinstance(flow, Loop) and (size := sum(x.size for x in flow.state)) > _LARGEST_STATE:
         raise Unsupported(f"its state has {size} values, and the limit is {_LARGEST_STATE}")
-    avals = [aval for jaxpr in flow.jaxprs for aval in jaxpr.in_avals]
-    avals += [var.aval for eqn in jaxprs.equations(flow.jaxprs) for var in eqn.outvars]
-    for aval in avals:
-        if math.prod(getattr(aval, "shape", ())) > _LARGEST_ARRAY:
-            raise Unsupported(
-                f"each lane uses an array of shape {aval.shape}, and the limit is "
-                f"{_LARGEST_ARRAY} values"
-            )

@@ -7,11 +7,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.scalar.arrays import from_list
 from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
+from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Table
+from jaxstencil._ir import graph
+from jaxstencil._ir.graph import Value
 from jaxstencil._ir.program import ACTIVE, Node, labels
 from jaxstencil._ir.recurrence import Domain, Layout, Recurrence
 
@@ -35,8 +39,12 @@ class Array:
 
 @dataclasses.dataclass(frozen=True)
 class ScalarRecurrence:
-    """Input nodes are labelled by `Element`. There is at least one lane axis."""
+    """Input nodes are labelled by `Element`. There is at least one lane axis.
 
+    `operands` has the recurrence's own, and then what is computed from shared ones beforehand.
+    """
+
+    operands: list[Any]
     lanes: tuple[int, ...]
     length: int
     reverse: bool
@@ -60,19 +68,43 @@ class ScalarRecurrence:
 def scalarize_recurrence(
     recurrence: Recurrence, operands: Sequence[Any], backend: str
 ) -> ScalarRecurrence:
-    scalarizer, items = Scalarizer.for_backend(backend), recurrence.items(operands)
+    items, operands, layouts = recurrence.items(operands), list(operands), list(recurrence.layouts)
     if any(x.size == 0 for x in [*operands, *recurrence.results]):
         raise Unsupported("one of its values is an empty array")
-    for item in items:
-        check_aval(item)
-    nodes = [
-        from_list(
-            [scalarizer.program.input(Element(i, k), item.dtype) for k in range(item.size)],
-            item.shape,
+    numbers: dict[Value, int] = {}
+
+    indexing = filter(graph.may_index, graph.steps_behind(recurrence.body))
+    indexed = {value for step in indexing for value in step.inputs}
+
+    def added(array: Any, layout: Layout) -> int:
+        operands.append(array)
+        layouts.append(layout)
+        return len(operands) - 1
+
+    def address(value: Value, element: int) -> Node:
+        if value.label is None and value not in numbers:
+            (array,) = graph.evaluate([value], lambda leaf: operands[leaf.label])
+            numbers[value] = added(jnp.asarray(array, value.aval.dtype), ())
+        return scalarizer.program.input(
+            Element(numbers.get(value, value.label), element), value.aval.dtype
         )
-        for i, item in enumerate(items)
-    ]
-    body = scalarizer.graph(recurrence.body, lambda value: nodes[value.label])
+
+    def leaf(value: Value) -> Any:
+        item, layout, array = items[value.label], layouts[value.label], operands[value.label]
+        is_table = value.label >= len(recurrence.updates) and (
+            not layout or (value in indexed and item.size > MOST_UNROLLED)
+        )
+        check_aval(item, *[math.inf] * is_table)
+        if not (is_table and scalarizer.shared):
+            return from_list([address(value, k) for k in range(item.size)], item.shape)
+        if not layout:
+            return scalarizer.shared.array(value)
+        table, starts = Table.for_each(array, len(layout))
+        start = scalarizer.program.input(Element(added(starts, layout), 0), starts.dtype)
+        return dataclasses.replace(table, start=start)
+
+    scalarizer = Scalarizer.for_backend(backend).sharing(address)
+    body = scalarizer.graph(recurrence.body, leaf)
     updates, finals, outputs = {}, {}, {}
     for i, result in enumerate(body):
         for k, node in enumerate(result.flat):
@@ -86,10 +118,10 @@ def scalarize_recurrence(
     lanes, arrays = _addressing(
         domain,
         [*operands, *recurrence.results],
-        [*recurrence.layouts, *recurrence.result_layouts],
+        [*layouts, *recurrence.result_layouts],
     )
     return ScalarRecurrence(
-        lanes, domain.length, domain.reverse, arrays, updates, finals, outputs, inputs
+        operands, lanes, domain.length, domain.reverse, arrays, updates, finals, outputs, inputs
     )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from jax.extend import core
 from jaxstencil._base import compat
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.scalar.arrays import Nodes, elementwise, from_list
+from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Shared, Table
 from jaxstencil._ir import graph, movement, tables
 from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.program import ACTIVE, BOOL, MOST_NODES, Node, Program
@@ -33,16 +35,40 @@ class Scalarizer:
     program: Program
     backend: str
     active: Node
+    shared: Shared | None = None
+    largest_array: int = _LARGEST_ARRAY
 
     @classmethod
     def for_backend(cls, backend: str, most_nodes: int = MOST_NODES) -> Scalarizer:
         program = Program(most_nodes)
         return cls(program, backend, program.input(ACTIVE, BOOL))
 
+    def sharing(self, address: Callable[[Value, int], Node], **changes: Any) -> Scalarizer:
+        """One that can read shared arrays from memory, where `address(value, k)` says they are."""
+        return dataclasses.replace(self, shared=Shared(self.program, address), **changes)
+
     def constants(self, value: Any, aval: Any) -> Nodes:
-        check_aval(aval, self.program.dtypes)
+        check_aval(aval, self.largest_array)
         nodes = [self.program.constant(x, aval.dtype) for x in np.asarray(value).flat]
         return from_list(nodes, aval.shape)
+
+    def nodes(self, array: Nodes | Table) -> Nodes:
+        if not isinstance(array, Table):
+            return array
+        aval = jax.ShapeDtypeStruct(array.shape, array.whole.aval.dtype)
+        if array.whole.is_concrete and array.start is None:
+            return self.constants(array.whole.constant, aval)
+        check_aval(aval, self.largest_array)
+        assert self.shared is not None
+        return self.shared.unrolled(array)
+
+    def _constant(self, value: Value) -> Any:
+        if self.shared is None:
+            return self.constants(value.constant, value.aval)
+        check_aval(value.aval, math.inf)
+        if value.aval.size > MOST_UNROLLED:
+            return Table(value, value.aval.shape)
+        return self.shared.known_as(self.constants(value.constant, value.aval), value)
 
     def graph(
         self,
@@ -50,8 +76,10 @@ class Scalarizer:
         leaf: Callable[[Value], Nodes],
         known: dict[Value, Any] | None = None,
     ) -> list[Nodes]:
-        constant = lambda value: self.constants(value.constant, value.aval)
-        return graph.evaluate(outputs, leaf, known=known, constant=constant, apply=self.step)
+        arrays = graph.evaluate(
+            outputs, leaf, known=known, constant=self._constant, apply=self.step
+        )
+        return list(map(self.nodes, arrays))
 
     def jaxpr(self, jaxpr: core.ClosedJaxpr, arrays: Sequence[Nodes]) -> list[Nodes]:
         if jaxpr.effects:
@@ -67,16 +95,31 @@ class Scalarizer:
     def only_where(self, condition: Node) -> Scalarizer:
         return dataclasses.replace(self, active=self.program.apply("and", self.active, condition))
 
-    def step(self, step: Step, arrays: Sequence[Nodes]) -> Sequence[Nodes]:
-        name, params = step.name, step.eqn.params
+    def step(self, step: Step, arrays: Sequence[Any]) -> Sequence[Any]:
+        """An array may be a table."""
         for aval in step.avals:
-            check_aval(aval, self.program.dtypes)
-        if name in movement.UNCHANGED:
+            check_aval(aval, math.inf)
+        if step.name in movement.UNCHANGED:
             return arrays
-        if name == "jaxstencil_guard":
+        if step.name == "jaxstencil_guard":
             return arrays[1:]
+        if self.shared is None or (values := self.shared.results(step, arrays)) is None:
+            return self._in_lanes(step, arrays)
+        if step.largest_size > MOST_UNROLLED and (not arrays or Table in map(type, arrays)):
+            return list(map(self.shared.array, values))
+        return list(map(self.shared.known_as, self._in_lanes(step, arrays), values))
+
+    def _in_lanes(self, step: Step, arrays: Sequence[Any]) -> Sequence[Any]:
+        name, params = step.name, step.eqn.params
+        if arrays and isinstance(table := arrays[0], Table) and _keeps_order(step):
+            return [dataclasses.replace(table, shape=step.avals[0].shape)]
         if name in INLINED:
             return self.jaxpr(compat.closed(params["call_jaxpr"]), arrays)
+        if not graph.holds_code(step) or name.startswith("scatter"):
+            kept = int(name in graph.LOOK_UPS)
+            arrays = [*arrays[:kept], *map(self.nodes, arrays[kept:])]
+            for aval in step.avals[kept:]:
+                check_aval(aval, self.largest_array)
         if movement.is_move(name):
             return movement.move(name, list(arrays), params)
         if name in tables.UNROLLED:
@@ -85,12 +128,14 @@ class Scalarizer:
         if name in tables.OPS[self.backend]:
             return [self._elementwise(step, arrays)]
         types = tuple((x.aval.shape, x.aval.dtype) for x in step.inputs)
-        if (expansion := compat.expansion(step.eqn)) is not None:
-            return self.jaxpr(_traced.__wrapped__(expansion, types, ()), arrays)
-        if name in tables.DECOMPOSITIONS:
-            jaxpr = _traced(tables.DECOMPOSITIONS[name], types, tuple(params.items()))
+        if (
+            decomposition := tables.DECOMPOSITIONS.get(name, tables.STAND_INS.get(name))
+        ) is not None:
+            jaxpr = _traced(decomposition, types, tuple(params.items()))
             _check_decomposition(step, jaxpr)
             return self.jaxpr(jaxpr, arrays)
+        if (expansion := compat.expansion(step.eqn)) is not None:
+            return self.jaxpr(_traced.__wrapped__(expansion, types, ()), arrays)
         raise Unsupported(
             f"it has no rule for the primitive `{step.eqn.primitive.name}` (see register_op and "
             "register_decomposition in jaxstencil.extend)"
@@ -131,8 +176,14 @@ def _check_decomposition(step: Step, jaxpr: core.ClosedJaxpr) -> None:
         raise TypeError(f"The decomposition of {name} uses {name}. Write it in other operations.")
 
 
-def check_aval(aval: Any, dtypes: frozenset[np.dtype] = Program.dtypes) -> None:
-    if getattr(aval, "dtype", None) not in dtypes:
+def _keeps_order(step: Step) -> bool:
+    return step.name == "squeeze" or (step.name == "reshape" and not step.eqn.params["dimensions"])
+
+
+def check_aval(aval: Any, largest: float = _LARGEST_ARRAY) -> None:
+    if getattr(aval, "dtype", None) not in Program.dtypes:
         raise Unsupported(f"it has no code for values of type {getattr(aval, 'dtype', aval)}")
-    if aval.size > _LARGEST_ARRAY:
-        raise Unsupported(f"it holds an array of shape {aval.shape}, which is too large to unroll")
+    if aval.size > largest:
+        raise Unsupported(
+            f"it unrolls an array of shape {aval.shape}, and the limit is {largest} values"
+        )

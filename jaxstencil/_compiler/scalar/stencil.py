@@ -8,14 +8,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxstencil._base import compat
 from jaxstencil._compiler.scalar.as_sums import as_sums
 from jaxstencil._compiler.scalar.loops import Looper
 from jaxstencil._compiler.scalar.scalarize import INLINED, Scalarizer
+from jaxstencil._compiler.scalar.shared import MOST_UNROLLED
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Step, Value
-from jaxstencil._ir.kernel import Kernel, Point, Within, interior_of
+from jaxstencil._ir.kernel import (
+    Kernel,
+    Point,
+    Position,
+    Reader,
+    Tap,
+    Within,
+    box_shape,
+    interior_of,
+    trace_body,
+)
 from jaxstencil._ir.program import BOOL, MOST_NODES, Node, Program, labels
 
 
@@ -35,12 +48,13 @@ class ScalarKernel:
     shared: list[Any]
 
 
-def unrolled(scalarizer: Scalarizer, kernel: Kernel) -> list[list[Node]]:
-    """A node for each trailing element of each result."""
+def unrolled(scalarizer: Scalarizer, kernel: Kernel) -> tuple[list[list[Node]], dict[int, Value]]:
+    """A node for each trailing element of each result, and the shared values by their numbers."""
     results: list[list[Node]] = [[] for _ in kernel.body]
-    for write in Looper(scalarizer, kernel, MOST_NODES, 1).writes():
+    looper = Looper(scalarizer, kernel, MOST_NODES, MOST_NODES)
+    for write in looper.writes():
         results[write.params["result"]].append(write.args[0])
-    return results
+    return results, {number: value for value, number in looper.shared.items()}
 
 
 def scalarize_kernel(
@@ -79,6 +93,38 @@ def opened(kernel: Kernel) -> Kernel:
         return graph.evaluate(results, given.get, constant=lambda value: value, apply=copy)
 
     return _copied(kernel, copy)
+
+
+def with_tables_whole(kernel: Kernel, operands: Sequence[Any]) -> Kernel:
+    """A table for each entry of a batch is a part of one shared table."""
+    indexing = filter(graph.may_index, graph.steps_behind(kernel.body))
+    tables = {x for step in indexing for x in step.inputs if _is_table_by_cell(kernel, x, operands)}
+    if not tables:
+        return kernel
+
+    def body(read: Reader) -> list[Any]:
+        def leaf(value: Value) -> Any:
+            if value not in tables:
+                return read(value.label)
+            starts = [read(Position((span,))) for span in value.label.spans]
+            sizes = (1,) * len(starts) + value.aval.shape
+            starts += [np.int32(0)] * value.aval.ndim
+            whole = read(Tap((), value.label.operand))
+            part = lax.dynamic_slice(whole, starts, sizes, allow_negative_indices=False)
+            return part.reshape(value.aval.shape)
+
+        return graph.evaluate(kernel.body, leaf)
+
+    return dataclasses.replace(kernel, body=tuple(trace_body(operands, body)))
+
+
+def _is_table_by_cell(kernel: Kernel, value: Value, operands: Sequence[Any]) -> bool:
+    tap = value.label
+    if not (isinstance(tap, Tap) and tap.spans and value.aval.size > MOST_UNROLLED):
+        return False
+    ends = zip(kernel.touched(tap.operand), operands[tap.operand].shape)
+    is_inside = all(low >= 0 and high < size for (low, high), size in ends)
+    return is_inside and kernel.taps[tap.operand] == (tap,) and not box_shape(tap)
 
 
 def _with_sums(kernel: Kernel) -> Kernel:

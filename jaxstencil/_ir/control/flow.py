@@ -17,7 +17,8 @@ MOST_TRIPS = 2**31 - 1
 # The names of the primitives that hold a flow.
 MASKED = ("masked_switch", "masked_tangent", "masked_while")
 # Those that run for as long as their data says.
-LOOPS = ("masked_while", "random_gamma", "while")
+SAMPLERS = ("random_gamma", "random_poisson")
+LOOPS = ("masked_while", "while", *SAMPLERS)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -1,5 +1,5 @@
 """The transpose of a stencil, as stencils."""
 
-from jaxstencil._transforms.adjoint.transposition import transpose
+from jaxstencil._transforms.adjoint.look_ups import transpose
 
 __all__ = ["transpose"]

@@ -21,9 +21,10 @@ _FEWEST_COLUMNS = 600
 
 def longest(*loops: Mapping[str, Any]) -> int:
     """`loops` are the parameters of the loop that keeps a step's values, and of its adjoint."""
+    plain = (passes.in_parts(x["jaxpr"], x["loop"]) for x in loops)
     both = [
-        passes.in_time(*passes.prepared(x["jaxpr"]), x["loop"], Options("llvm"))[1].pipeline
-        for x in loops
+        passes.in_time(*passes.prepared(jaxpr), loop, Options("llvm"))[1].pipeline
+        for jaxpr, loop in plain
     ]
     forward, adjoint = both
     if len(forward.shape) != len(adjoint.shape):

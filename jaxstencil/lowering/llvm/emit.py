@@ -22,6 +22,7 @@ from jaxstencil._ir.program import (
     in_scope,
 )
 from jaxstencil.lowering.llvm.builder import Code, Int, Variable, scalar_type
+from jaxstencil.lowering.llvm.memory import Memory
 
 # LLVM's time grows faster than the size of a basic block. This many take several seconds.
 _MOST_OPERATIONS = 24_000
@@ -90,6 +91,7 @@ def emit(
     consume: Callable[[int, Any], None] | None = None,
     write: Callable[[Node, Any], None] | None = None,
     counts: dict[Counter, Int] | None = None,
+    address: Callable[[Any], Memory] | None = None,
 ) -> list[Any]:
     """Vectors for `outputs`.
 
@@ -97,9 +99,10 @@ def emit(
     called just before the first use. `active` masks the lanes that hold real work, by default all.
     `consume(i, vector)` is called as soon as output `i` is ready, so that it can free a register.
     `write(node, vector)` does a "write". `counts` is kept filled with the trip of each open fold.
+    `address(label)` says where the array of a "look_up" begins.
     """
     counts = {} if counts is None else counts
-    emitter = _Emitter(code, lanes, [load], active, known or {}, outputs, write, counts)
+    emitter = _Emitter(code, lanes, [load], active, known or {}, outputs, write, counts, address)
     values: _Values = {}
     for index, node in enumerate(outputs):
         emitter.run([node], values, frozenset())
@@ -116,6 +119,7 @@ def emit_together(
     *,
     known: Mapping[Node, Callable[[], Any]] | None = None,
     counts: dict[Counter, Int] | None = None,
+    address: Callable[[Any], Memory] | None = None,
 ) -> list[list[Any]]:
     """For each output, a vector for each of `loads`.
 
@@ -123,7 +127,7 @@ def emit_together(
     """
     values: _Values = {}
     counts = {} if counts is None else counts
-    emitter = _Emitter(code, lanes, loads, None, known or {}, outputs, None, counts)
+    emitter = _Emitter(code, lanes, loads, None, known or {}, outputs, None, counts, address)
     emitter.run(outputs, values, frozenset())
     return [values[node] for node in outputs]
 
@@ -138,6 +142,7 @@ class _Emitter:
     outputs: Sequence[Node]
     write: Any = None
     counts: dict[Counter, Int] = dataclasses.field(default_factory=dict)
+    address: Any = None
 
     def run(self, outputs: Sequence[Node], values: _Values, loops: frozenset[object]) -> None:
         ops, count = tables.OPS["llvm"], len(self.loads)
@@ -154,6 +159,9 @@ class _Emitter:
                 values[node] = self._fold(node, values, loops)
             elif node.op == "write":
                 values[node] = [self.write(node, *values[node.args[0]])]
+            elif node.op == "look_up":
+                table = self.address(node.args[0].params["label"])
+                values[node] = [table.gather(Int(self.code, x)) for x in values[node.args[1]]]
             elif node.op == "result":
                 values[node] = values[node.args[0]][node.params["index"]]
             else:

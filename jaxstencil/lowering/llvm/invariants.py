@@ -60,6 +60,7 @@ class Invariants:
             self.nodes,
             lambda node: address(node.params["label"]).load(1),
             consume=lambda i, value: slots[i].store_scalar(code.extract_element(value, I32(0))),
+            address=address,
         )
 
     def loads(self, scratch: Memory, lanes: int) -> dict[Node, Callable[[], Any]]:

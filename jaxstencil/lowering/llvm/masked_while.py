@@ -90,7 +90,8 @@ def _emit_task(
     task: native.Task, flat: FlatFlow, schedule: Schedule, invariants: Invariants
 ) -> None:
     code, lanes, group = task.code, schedule.lanes, schedule.lanes * schedule.vectors
-    known = invariants.emit(task.scratch, lanes, lambda x: task.operands[x.array] + x.offset)
+    address = lambda x: task.operands[x.array] + x.offset
+    known = invariants.emit(task.scratch, lanes, address)
 
     def load(first: Int, node: Node) -> Any:
         x = node.params["label"]
@@ -103,7 +104,7 @@ def _emit_task(
         first = (index * group).min(flat.count - group)
         firsts = [first + i * lanes for i in range(schedule.vectors)]
         loads = [functools.partial(load, first) for first in firsts]
-        results = emit_together(code, lanes, flat.outputs, loads, known=known)
+        results = emit_together(code, lanes, flat.outputs, loads, known=known, address=address)
         for x, vectors in zip(flat.places, results):
             for first, vector in zip(firsts, vectors):
                 (task.results[x.array] + first * x.step + x.offset).store(vector, step=x.step)

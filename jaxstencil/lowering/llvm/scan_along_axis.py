@@ -33,8 +33,10 @@ from jaxstencil.lowering.llvm.recurrence_schedule import (
     schedule,
 )
 from jaxstencil.lowering.llvm.transpose import Tile
+from jaxstencil.lowering.storage import on_plain_recurrence
 
 
+@on_plain_recurrence
 def lower(*arrays: Any, recurrence: Recurrence) -> list[Any]:
     scalar = scalarize_recurrence(recurrence, arrays, "llvm")
     if is_faster_on_xla(recurrence, scalar, operations := check_size(scalar.body)):
@@ -44,7 +46,7 @@ def lower(*arrays: Any, recurrence: Recurrence) -> list[Any]:
     places, scratch_bytes = _lay_out_scratch(scalar, plan)
     return native.call(
         lambda task: _emit_task(task, scalar, plan, places),
-        arrays,
+        scalar.operands,
         recurrence.results,
         tasks=plan.tasks,
         scratch_bytes=scratch_bytes,
@@ -175,7 +177,13 @@ class _Group:
                 return self._buffered(element, vector, step).load(plan.lanes)
             return self._load(element, vector, start + step)
 
-        values = emit(self.task.code, plan.lanes, scalar.body, lambda x: load(x.params["label"]))
+        values = emit(
+            self.task.code,
+            plan.lanes,
+            scalar.body,
+            lambda x: load(x.params["label"]),
+            address=lambda element: self.task.operands[element.array],
+        )
         for variable, value in zip(state.values(), values):
             variable.set(value)
         for element, value in zip(scalar.outputs, values[len(state) :]):

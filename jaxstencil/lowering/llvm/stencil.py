@@ -9,19 +9,19 @@ from jaxstencil._compiler.scalar.stencil import points_of, scalarize_kernel
 from jaxstencil._compiler.windows.passes import Pass, Passes, one_by_one
 from jaxstencil._compiler.windows.split import in_passes
 from jaxstencil._ir.kernel import Kernel, Tap
-from jaxstencil._ir.kernel_view import on_kernel
 from jaxstencil._ir.program import in_order
 from jaxstencil.lowering import registry
 from jaxstencil.lowering.llvm import sweep
 from jaxstencil.lowering.llvm.order.select import select
 from jaxstencil.lowering.llvm.tiles import chain, emit, layout
+from jaxstencil.lowering.storage import on_plain_kernel
 
 # A read that may leave its array takes masked loads and selects. Many of those are slower, to
 # compile and to run, than a copy of the tile with the boundary rules applied.
 _MOST_TAPS_IN_PLACE = 27
 
 
-@on_kernel
+@on_plain_kernel
 def lower(*arrays: Any, kernel: Kernel) -> list[Any]:
     return in_passes(kernel, arrays, _run, select, registry.note, has_loops=True)
 
@@ -47,5 +47,5 @@ def _alone(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
 def _suits_sweep(stage: chain.Stage) -> bool:
     writes = stage.scalar.writes
     taps = [x for x in points_of(writes) if isinstance(x.read, Tap) and x.read.spans]
-    has_loops = stage.scalar.shared or any(node.op == "fold" for node in in_order(writes))
+    has_loops = any(node.op == "fold" for node in in_order(writes))
     return not has_loops and len(taps) <= _MOST_TAPS_IN_PLACE and stage.widest_bytes >= 4

@@ -30,6 +30,7 @@ from jaxstencil.lowering.llvm.sweep_schedule import Sweep, schedule
 
 def run(kernel: Kernel, arrays: Sequence[Any], scalar: ScalarKernel) -> list[Any]:
     check_size(scalar.writes)
+    arrays = [*arrays, *scalar.shared]
     sweep = schedule(kernel, arrays, check_size(scalar.interior_writes))
     registry.note(sweep)
     nodes = scalar.writes + scalar.interior_writes
@@ -47,9 +48,8 @@ def _emit_task(
     invariants: Invariants,
 ) -> None:
     code, lanes = task.code, sweep.lanes
-    known = invariants.emit(
-        task.scratch, lanes, lambda point: task.operands[point.read.operand] + point.element
-    )
+    address = lambda point: task.operands[point.read.operand] + point.element
+    known = invariants.emit(task.scratch, lanes, address)
     results = Results(task, kernel, sweep, task.scratch + invariants.scratch_bytes)
     counts = [1 if axis in sweep.merged else size for axis, size in enumerate(kernel.shape)]
     counts[sweep.axis] = sweep.pieces
@@ -70,6 +70,7 @@ def _emit_task(
                     lambda node: row.read(node.params["label"], x, mask),
                     active=None if mask is None else mask.value,
                     known=known,
+                    address=address,
                     write=lambda node, value: write(
                         node.params["result"], node.params["label"].first, value
                     ),

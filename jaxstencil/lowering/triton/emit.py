@@ -11,6 +11,7 @@ import numpy as np
 from jaxstencil._compiler.scalar.scalarize import Scalarizer
 from jaxstencil._ir import tables
 from jaxstencil._ir.program import ACTIVE, Counter, Node, count_operations, in_scope
+from jaxstencil.lowering.triton.memory import Memory
 from jaxstencil.lowering.triton.source import Code, Shape, Value
 
 # Triton's time grows faster than the size of a function. This many take about a minute.
@@ -67,14 +68,17 @@ def emit(
     consume: Callable[[int, Value], None] | None = None,
     write: Callable[[Node, Value], None] | None = None,
     counts: dict[Counter, Value] | None = None,
+    address: Callable[[Any], Memory] | None = None,
 ) -> list[Value]:
     """Values for `outputs`, which broadcast to the block's `shape`.
 
     `load(node)` gives an input, just before its first use. `active` masks the elements that hold
     real work, by default all. `consume(i, value)` is called as soon as output `i` is ready.
     `write(node, value)` does a "write". `counts` is kept filled with the trip of each open fold.
+    `address(label)` says where the array of a "look_up" begins.
     """
-    emitter = _Emitter(code, tuple(shape), load, active, write, {} if counts is None else counts)
+    counts = {} if counts is None else counts
+    emitter = _Emitter(code, tuple(shape), load, active, write, counts, address)
     values: dict[Node, Any] = {}
     for index, node in enumerate(outputs):
         emitter.run([node], values, frozenset())
@@ -91,6 +95,7 @@ class _Emitter:
     active: Value | None
     write: Any
     counts: dict[Counter, Value]
+    address: Any
 
     def run(
         self, outputs: Sequence[Node], values: dict[Node, Any], loops: frozenset[object]
@@ -106,6 +111,9 @@ class _Emitter:
                 values[node] = self._fold(node, values, loops)
             elif node.op == "write":
                 values[node] = self.write(node, values[node.args[0]])
+            elif node.op == "look_up":
+                table, index = node.args
+                values[node] = (self.address(table.params["label"]) + values[index]).load()
             elif node.op == "result":
                 values[node] = values[node.args[0]][node.params["index"]]
             else:

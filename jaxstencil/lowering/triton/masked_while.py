@@ -43,6 +43,13 @@ def _emit_block(flat: FlatFlow, block: Any) -> None:
         memory = block.operands[x.array] + x.offset
         return (memory + lane * x.step).load(exists) if x.step else memory.load()
 
-    values = emit(block.code, [_BLOCK], flat.outputs, load, active=exists)
+    values = emit(
+        block.code,
+        [_BLOCK],
+        flat.outputs,
+        load,
+        active=exists,
+        address=lambda x: block.operands[x.array],
+    )
     for x, value in zip(flat.places, values):
         (block.results[x.array] + x.offset + lane * x.step).store(value, exists)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxstencil._base import compat
+from jaxstencil._compiler.parts import half
 from jaxstencil._ir.tables import add_op
 from jaxstencil.lowering.triton.emit import Site
 from jaxstencil.lowering.triton.source import Value
@@ -85,6 +86,14 @@ def _count_bits(name: str, site: Site, x: Value) -> Value:
     return (count - 8 * (wide - size) if name == "clz" else count).astype(site.dtype)
 
 
+def _to_f16(site: Site, x: Value) -> Value:
+    return x.code.compute("{}.to(tl.float16).to(tl.uint16, bitcast=True)", x, dtype=site.dtype)
+
+
+def _from_f16(site: Site, x: Value) -> Value:
+    return x.code.compute("{}.to(tl.float16, bitcast=True).to(tl.float32)", x, dtype=site.dtype)
+
+
 def _intrinsic(name: str, site: Site, *operands: Value) -> Value:
     return site.intrinsic(name, *operands)
 
@@ -114,3 +123,5 @@ _RULES: dict[str, Callable[..., Value]] = {
 for _name, _rule in _RULES.items():
     if (_primitive := compat.jax_primitive(_name)) is not None:
         add_op("triton", _primitive, _rule)
+add_op("triton", half.to_f16_p, _to_f16)
+add_op("triton", half.from_f16_p, _from_f16)

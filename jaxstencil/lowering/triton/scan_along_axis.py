@@ -15,6 +15,7 @@ from jaxstencil._base.sizes import ceil_div
 from jaxstencil._compiler.scalar.recurrence import Element, ScalarRecurrence, scalarize_recurrence
 from jaxstencil._ir.recurrence import Recurrence
 from jaxstencil.lowering import registry
+from jaxstencil.lowering.storage import on_plain_recurrence
 from jaxstencil.lowering.triton import launch
 from jaxstencil.lowering.triton.emit import check_size, emit
 from jaxstencil.lowering.triton.memory import Memory
@@ -34,13 +35,14 @@ class Schedule:
     tile_steps: int
 
 
+@on_plain_recurrence
 def lower(*arrays: Any, recurrence: Recurrence, interpret: bool) -> list[Any]:
     scalar = scalarize_recurrence(recurrence, arrays, "triton")
     plan = _schedule(scalar, check_size(scalar.body))
     registry.note(plan)
     return launch.call(
         lambda block: _emit_block(block, scalar, plan),
-        arrays,
+        scalar.operands,
         recurrence.results,
         name="scan_along_axis",
         programs=plan.programs,
@@ -82,7 +84,13 @@ def _emit_block(block: launch.Block, scalar: ScalarRecurrence, plan: Schedule) -
         known = {**constants, **{x: variable.get() for x, variable in state.items()}}
         for time, inputs in zip(times, loaded):
             known.update(inputs)
-            values = emit(code, (_WARP,), scalar.body, lambda node: known[node.params["label"]])
+            values = emit(
+                code,
+                (_WARP,),
+                scalar.body,
+                lambda node: known[node.params["label"]],
+                address=address,
+            )
             known.update(zip(state, values))
             for element, value in zip(scalar.outputs, values[len(state) :]):
                 address(element, time).store(value, is_real)

@@ -82,7 +82,14 @@ def _launch(
             return memory.load(at.is_in(field.box, near))
 
         store = lambda k, value: (block.results[k] + flat).store(value, flat < count)
-        emit(code, [size], nodes, read, consume=store)
+        emit(
+            code,
+            [size],
+            nodes,
+            read,
+            consume=store,
+            address=lambda x: block.operands[x.operand.index],
+        )
 
     return launch.call(
         emit_block,

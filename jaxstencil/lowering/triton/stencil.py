@@ -19,9 +19,9 @@ from jaxstencil._compiler.scalar.stencil import points_of, scalarize_kernel
 from jaxstencil._compiler.windows.passes import one_by_one
 from jaxstencil._compiler.windows.split import in_passes
 from jaxstencil._ir.kernel import Kernel, Tap, Within
-from jaxstencil._ir.kernel_view import on_kernel
 from jaxstencil._ir.program import Counter, Node, Place
 from jaxstencil.lowering import registry
+from jaxstencil.lowering.storage import on_plain_kernel
 from jaxstencil.lowering.triton import launch
 from jaxstencil.lowering.triton.emit import check_size, emit
 from jaxstencil.lowering.triton.memory import all_of
@@ -36,7 +36,7 @@ _MOST_EMITTED_TWICE = 128
 _MOST_ACCESSES = 640
 
 
-@on_kernel
+@on_plain_kernel
 def lower(*arrays: Any, kernel: Kernel, interpret: bool) -> list[Any]:
     run = one_by_one(functools.partial(_one_pass, interpret=interpret))
     with registry.notes_without_repeats():
@@ -120,4 +120,5 @@ def _emit_writes(tile: Tile, writes: Sequence[Node]) -> None:
         tile.write(node.params["result"], number(node.params["label"]), value)
 
     shape, active = [math.prod(tile.tiling.tile)], tile.exists(range(len(tile.place)))
-    emit(code, shape, writes, load, active=active, write=write, counts=counts)
+    address = lambda point: tile.block.operands[point.read.operand]
+    emit(code, shape, writes, load, active=active, write=write, counts=counts, address=address)

@@ -53,7 +53,9 @@ class StepBlock:
             values |= {f: self._load_field(f, row) for f in pipeline.loaded if not f.is_fixed}
             for stage in pipeline.stages:
                 read = lambda node: self._read(node, values, row)
-                values.update(zip(stage, emit(code, [self.size], nodes_of(stage), read)))
+                address = lambda label: self._operand(label.operand, row)
+                made = emit(code, [self.size], nodes_of(stage), read, address=address)
+                values.update(zip(stage, made))
             for reading, table in zip(pipeline.readings, self.block.results[len(pipeline.state) :]):
                 self._store(table + row * math.prod(reading.array.shape), reading.array, values)
             for field, variable in state.items():

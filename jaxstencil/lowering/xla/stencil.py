@@ -35,10 +35,11 @@ _MOST_SLICES = 128
 @on_kernel
 def lower(*arrays: Any, kernel: Kernel) -> list[Any]:
     with notes_without_repeats():
-        return in_passes(kernel, arrays, one_by_one(_one_pass), order.select, note, has_loops=False)
+        return in_passes(kernel, arrays, one_by_one(run), order.select, note, has_loops=False)
 
 
-def _one_pass(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
+def run(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
+    """In one pass, however large its windows are."""
     if is_sliced(kernel, arrays):
         note("slices of whole arrays")
         return _by_slices(kernel, arrays)

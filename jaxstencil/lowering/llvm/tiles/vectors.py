@@ -11,6 +11,7 @@ from jaxstencil._ir.kernel import Point, Tap
 from jaxstencil._ir.program import Counter, Node, Place
 from jaxstencil.lowering.llvm.builder import I32, Int
 from jaxstencil.lowering.llvm.emit import emit, emit_together
+from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.sweep import index_read
 from jaxstencil.lowering.llvm.sweep_results import Results
 from jaxstencil.lowering.llvm.tiles.chain import Stage
@@ -76,16 +77,16 @@ class _Vector:
         """With the vectors under it, that makes `together`."""
         code, down = self.tile.code, self.tile.layout.down
         mask = code.lanes_between(None, self.left, self.lanes)
+        options: Any = {"known": self.known, "counts": self.counts, "address": self._address}
         if together == 1:
             with self._writing(mask, self.left >= self.lanes) as write:
-                options = {"known": self.known, "write": write, "counts": self.counts}
-                emit(code, self.lanes, writes, self._load, active=mask.value, **options)  # type: ignore[arg-type]
+                emit(
+                    code, self.lanes, writes, self._load, active=mask.value, write=write, **options
+                )
             return
         vectors = [dataclasses.replace(self, below=k) for k in range(together)]
         loads, outputs = [x._load for x in vectors], [x.args[0] for x in writes]
-        values = emit_together(
-            code, self.lanes, outputs, loads, known=self.known, counts=self.counts
-        )
+        values = emit_together(code, self.lanes, outputs, loads, **options)
 
         def write_row(k: int, mask: Int | None) -> None:
             with vectors[k]._writing(mask) as write:
@@ -129,6 +130,10 @@ class _Vector:
         table = lambda: self.tile.given[self.stage.operands[len(self.stage.kernel.extensions)]]
         return place.at(self.counts, lambda entry: (table() + entry).load_index())
 
+    def _address(self, point: Point) -> Memory:
+        assert isinstance(point.read, Tap)
+        return self.tile.given[self.stage.operands[point.read.operand]]
+
     def _load(self, node: Node) -> Any:
         code, layout, lanes = self.tile.code, self.tile.layout, self.lanes
         label: Point | Place = node.params["label"]
@@ -139,9 +144,7 @@ class _Vector:
             sweep = dataclasses.replace(layout.sweep, lanes=lanes)
             return index_read(sweep, read, offsets[0], self._lowered(self.cell), self.element)
         if not read.spans:
-            return (self.tile.given[self.stage.operands[read.operand]] + element).load(
-                lanes, step=0
-            )
+            return (self._address(label) + element).load(lanes, step=0)
         buffer, region = layout.reads[self.stage, read], layout.regions[self.stage]
         row, shift, step = {}, element * buffer.plane, 0
         for span, offset in zip(read.spans, offsets):

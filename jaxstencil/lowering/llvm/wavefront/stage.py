@@ -23,7 +23,7 @@ from jaxstencil._ir.pipeline import (
     cells_read,
     nodes_of,
 )
-from jaxstencil._ir.program import BOOL, Node
+from jaxstencil._ir.program import BOOL, Node, in_order
 from jaxstencil.lowering.llvm import host
 from jaxstencil.lowering.llvm.builder import I32, Code, Int, scalar_type
 from jaxstencil.lowering.llvm.emit import check_size, emit
@@ -55,6 +55,8 @@ class Stage:
         self._cells = cells_read(self.anywhere.nodes)
         nodes = [*self.anywhere.nodes, *self.row_ends.nodes, *self.inside.nodes]
         self.invariants = Invariants.of(nodes, lambda label: isinstance(label, Parameter))
+        looked_up = (x.args[0].params["label"] for x in in_order(nodes) if x.op == "look_up")
+        self.tables: list[Parameter] = list(dict.fromkeys(looked_up))
 
     def slices(self, stream: int | None) -> list[tuple[Field, int]]:
         """The fields that it reads, each with an offset along the stream."""
@@ -68,6 +70,7 @@ class Stage:
         where: Mapping[int, Int],
         region: Box,
         slots: Memory,
+        tables: Sequence[Memory],
         before_row: BeforeRow | None,
     ) -> list[Memory]:
         """`where` has the index on each axis that is outer or ticked. Returns the slices made.
@@ -82,7 +85,7 @@ class Stage:
             inner = dataclasses.replace(tile, code=code)
             self._rows(inner, before_row or _nothing, dict(zip(keys, sources)), *others)
 
-        arguments = sources, targets, where, region, slots
+        arguments = sources, targets, where, region, slots, tables
         if before_row is None:
             call_as_function(tile.code, rows, *arguments)
         else:
@@ -98,10 +101,11 @@ class Stage:
         where: Mapping[int, Int],
         region: Box,
         slots: Memory,
+        tables: Sequence[Memory],
     ) -> None:
         code, lanes, last = tile.code, tile.layout.geometry.lanes, tile.layout.geometry.last
         start, stop = region[last][0] & -lanes, region[last][1]
-        known = self.invariants.loads(slots, lanes)
+        known, address = self.invariants.loads(slots, lanes), dict(zip(self.tables, tables))
         with tile.rows(region, where) as index:
             before_vector = before_row(index)
 
@@ -113,7 +117,15 @@ class Stage:
                     in_row = lambda memory: tile.at(memory, index) + along
                     reader = _Reader(tile, slices, {**index, last: x}, in_row)
                     store = lambda i, value: in_row(targets[i]).store(value)
-                    emit(code, lanes, version.nodes, reader.read, known=known, consume=store)
+                    emit(
+                        code,
+                        lanes,
+                        version.nodes,
+                        reader.read,
+                        known=known,
+                        consume=store,
+                        address=address.__getitem__,
+                    )
 
             self._row(tile, index, vectors, start, stop)
 

@@ -128,7 +128,8 @@ class Sweep:
             fetch = (
                 functools.partial(prefetch.fetch_rows, tile, upcoming, level) if upcoming else None
             )
-            made = stage.emit(tile, level, where, region, self._slots(k, level), fetch)
+            tables = [self.arrays.operand(table.operand, level) for table in stage.tables]
+            made = stage.emit(tile, level, where, region, self._slots(k, level), tables, fetch)
             for field, memory in zip(stage.fields, made):
                 for source in field.sources:
                     values = self.arrays.operand(source.values, level)

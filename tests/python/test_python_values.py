@@ -1,0 +1,113 @@
+"""Python in kernels gives what numba gives, or what Python itself does."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numba
+import numpy as np
+import pytest
+
+import jaxstencil
+from jaxstencil import stencil
+from tests import reference
+from tests.python import kernels
+from tests.python.idioms import IDIOMS
+from tests.python.kernels import KERNELS
+from tests.reference import noise
+
+GRID, LINE = noise(9, 21).astype(np.float64), noise(37).astype(np.float64)
+HALO = ((-2, 2), (-2, 2))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernels_agree_with_numba(name, x64):
+    expected = numba.stencil(func_or_mode=KERNELS[name], neighborhood=HALO)(GRID)
+    got = stencil(func_or_mode=KERNELS[name], neighborhood=HALO, backend="llvm")(GRID)
+    np.testing.assert_allclose(got, expected, rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "backend", ["xla", pytest.param("triton_interpreter", marks=pytest.mark.triton)]
+)
+@pytest.mark.parametrize("name", ["life", "collatz", "doublings", "packed", "shared_scratch"])
+def test_the_other_back_ends_in_f32(name, backend):
+    got = stencil(KERNELS[name], neighborhood=HALO, backend=backend)(GRID)
+    np.testing.assert_allclose(got, reference.stencil(KERNELS[name], GRID, halo=HALO), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_idioms_agree_with_python(name, x64):
+    got = stencil(IDIOMS[name], neighborhood=HALO[:1], backend="llvm")(LINE)
+    expected = reference.stencil(lambda a: float(IDIOMS[name](a)), LINE, halo=HALO[:1])
+    np.testing.assert_allclose(got, expected, rtol=1e-9, atol=1e-12)
+
+
+def test_branches_leak_no_tracer_and_need_no_loose_promotion():
+    with jax.checking_leaks(), jax.numpy_dtype_promotion("strict"):
+        got = stencil(kernels.doublings, neighborhood=HALO)(GRID)
+    np.testing.assert_allclose(got, reference.stencil(kernels.doublings, GRID, halo=HALO), 1e-6)
+
+
+def test_an_untaken_side_puts_no_nan_in_any_derivative(any_backend):
+    def kernel(a, *, scale):
+        if a[0] > 0:
+            return np.sqrt(a[0] * scale)
+        return math.log(-a[0]) if a[0] else 0.0
+
+    x = np.array([4.0, 0, -2], np.float32)
+    total = lambda x, scale: stencil(kernel, backend=any_backend)(x, scale=scale).sum()
+    slopes, of_scale = jax.grad(total, (0, 1))(x, 1.0)
+    np.testing.assert_allclose([*slopes, of_scale], [0.25, 0, -0.5, 1], rtol=1e-6)
+    curvatures = jax.grad(lambda x: jax.grad(total)(x, 1.0).sum())(x)
+    np.testing.assert_allclose(curvatures, [-1 / 32, 0, -0.25], rtol=1e-6)
+
+
+def test_an_untaken_loop_does_not_run(any_backend):
+    def kernel(a):
+        x = a[0]
+        if x > 0:
+            while x < 8:
+                x *= 2
+        return x
+
+    x = np.array([3.0, 0, -1], np.float32)
+    values, pull = jax.vjp(stencil(kernel, backend=any_backend), x)
+    assert (values.tolist(), pull(np.ones_like(x))[0].tolist()) == ([12, 0, -1], [4, 1, 1])
+
+
+def test_code_grows_with_the_loop_and_not_with_its_paths():
+    lowered = jax.jit(stencil(kernels.twenty_four, backend="xla")).lower(GRID).as_text()
+    assert len(lowered.splitlines()) < 60 * 24
+
+
+def test_the_step_of_a_recurrence(any_backend):
+    def step(level, x):
+        while level > 1:
+            level /= 2
+        level = level + math.exp(x) if x > 0 else max(level - 0.25, 0.0)
+        return level, round(4 * level)
+
+    level, expected = 0.0, []
+    for x in LINE:
+        level, whole = step(level, x)
+        expected.append(whole)
+    last, got = jaxstencil.scan_along_axis(step, 0.0, LINE, backend=any_backend)
+    assert got.tolist() == expected and np.isclose(last, level)
+
+
+def test_both_functions_of_a_masked_loop(any_backend):
+    def step(state):
+        n, count = state
+        return (3 * n + 1 if n % 2 else n // 2), count + 1
+
+    def in_python(test, body, state, **_):
+        while test(state):
+            state = body(state)
+        return state
+
+    def length(loop, n):
+        return loop(lambda s: s[0] != 1 and s[1] < 20, step, (n, 0), backend=any_backend)[1]
+
+    got = jax.vmap(lambda n: length(jaxstencil.masked_while, n))(jnp.arange(1, 40))
+    assert got.tolist() == [length(in_python, n) for n in range(1, 40)]
