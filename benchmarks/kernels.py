@@ -22,7 +22,8 @@ def race(report, job, functions, *arrays, tolerance=1e-5, outliers=0.0, **peers)
     ours, *others = (np.asarray(run()) for run in (contenders | peers).values())
     for other in others:
         assert np.mean(~np.isclose(ours, other, tolerance, tolerance)) <= outliers, job
-    report.times(job, harness.race(contenders | peers))
+    # Peers race apart, since their threads go on spinning and would slow whatever came next.
+    report.times(job, harness.race(contenders) | (harness.race(peers) if peers else {}))
 
 
 def race_lanes(report, job, fun, *arrays, in_axes=0, **options):
@@ -67,8 +68,9 @@ def newton(report):
         is_far = lambda s: (abs(miss(s[0])).max() > 1e-4) & (s[1] < 50)
         return lax.while_loop(is_far, step, (target, 0))[0]
 
-    job = "64K Newton solves in 3-D, with `linalg.solve`"
-    race_lanes(report, job, solve, 10 * uniform(LANES // 4, 3), tolerance=1e-3)
+    # With 64K of them, `jax.vmap` can hang on two cores.
+    job = "16K Newton solves in 3-D, with `linalg.solve`"
+    race_lanes(report, job, solve, 10 * uniform(LANES // 16, 3), tolerance=1e-3)
 
 
 def voxels(report):

@@ -56,7 +56,7 @@ def in_phases(outputs: Sequence[Value], options: Options, known: Collection[Valu
     if options.may_decline and not prospects.is_promising:
         raise Unsupported(_NOTHING_TO_GAIN)
     plan = Planner(outputs, options, known).plan()
-    if options.may_decline and not (plan.phases and plan.has_neighbours):
+    if options.may_decline and not (plan.phases and (plan.has_neighbours or prospects.draws)):
         raise Unsupported(next(iter(plan.left.values()), _NOTHING_TO_GAIN))
     return plan
 

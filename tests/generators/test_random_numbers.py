@@ -89,7 +89,7 @@ def test_a_loop_carries_its_key(any_backend):
 
 def test_gamma_under_vmap_is_native_and_keeps_its_derivative():
     shapes = jnp.linspace(0.5, 4, len(KEYS))
-    assert "llvm" in jaxstencil.explain(jaxstencil.vmap(random.gamma), KEYS, shapes)
+    assert ": llvm" in jaxstencil.explain(jaxstencil.vmap(random.gamma), KEYS, shapes)
     total = lambda vmap: jax.value_and_grad(lambda a: vmap(random.gamma)(KEYS, a).sum())(shapes)
     for got, expected in zip(total(jaxstencil.vmap), total(jax.vmap)):
         np.testing.assert_allclose(got, expected, rtol=1e-4)

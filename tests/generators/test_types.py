@@ -76,12 +76,13 @@ def test_16_bit_floats_elsewhere(place, dtype):
     np.testing.assert_array_equal(got, np.maximum(x * y + x, y), strict=True)
 
 
+@pytest.mark.parametrize("generator", GENERATORS)
 @pytest.mark.parametrize("dtype", [*HALVES, np.complex64])
-def test_windows_rims_and_gradients(dtype, any_backend):
+def test_windows_rims_and_gradients(dtype, generator):
     x = (complex_noise(14, 21) if dtype == np.complex64 else noise(14, 21)).astype(dtype)
     weights = x[:3, :3]
     kernel = lambda a, *, w: (a[-1:2, -1:2] * w).sum() + a[-4:5, -4:5].mean()
-    ours = lambda x, w: stencil(kernel, boundary="wrap", backend=any_backend)(x, w=w)
+    ours = lambda x, w: stencil(kernel, boundary="wrap", backend=generator)(x, w=w)
 
     def plain(x, w):
         wide = jnp.result_type(x.dtype, np.float32)

@@ -20,8 +20,8 @@ def test_operations(name):
     "fun, reason",
     [
         (lambda v: jnp.linalg.eigvalsh(jnp.diag(v))[0], "no rule for the primitive `eigh`"),
-        (lambda v: abs(jnp.fft.fft(v))[1], "no code for values of type complex64"),
-        (lambda v: v.astype(jnp.float16)[0].astype(float), "no code for values of type float16"),
+        (lambda v: abs(jnp.fft.fft(v))[1], "no rule for `fft` on complex64"),
+        (lambda v: v.astype(jnp.int4)[0].astype(float), "no code for values of type int4"),
     ],
 )
 def test_what_is_declined_goes_to_xla(fun, reason):

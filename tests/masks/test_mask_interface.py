@@ -64,7 +64,7 @@ def test_a_derivative_does_not_repeat_a_call_with_effects():
             lambda y: jnp.resize(y, 2000)[:2] / 2,
             r"shape \(2000,\)|shape \(1000, 2\)",
         ),
-        (np.ones(2, "c8"), jnp.exp, "`exp` of complex"),
+        (np.ones(2, "c8"), jnp.arcsin, "`asin` on complex64"),
         (np.ones(2, "f4"), lambda y: jax.debug.print("") or y / 2, "effects"),
     ],
 )

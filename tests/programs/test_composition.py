@@ -74,7 +74,8 @@ CONTROL = {
     "an FFT": (lambda u: smooth(jnp.fft.fft2(smooth(u), norm="ortho").real), 2),
     "a solve": (lambda u: smooth(jnp.linalg.solve(9 * jnp.eye(70), smooth(u))), 2),
     "a callback": (lambda u: smooth(jax.pure_callback(np.sin, u, smooth(u))), 2),
-    "bf16": (lambda u: smooth(smooth(u).astype(jnp.bfloat16).astype(np.float32).round()), 2),
+    "bf16": (lambda u: smooth(smooth(u).astype(jnp.bfloat16).astype(np.float32).round()), 1),
+    "int4": (lambda u: smooth((3 * smooth(u)).astype(jnp.int4).astype(np.float32)), 2),
 }
 
 

@@ -41,7 +41,6 @@ def test_each_part_is_listed_with_its_back_end_and_the_users_line():
     left = [line for line in lines if "left to XLA" in line]
     assert any("`fft`" in line and line.endswith(line_of("fft2")) for line in left)
     assert any("`argmax` runs along 128" in x and x.endswith(line_of("argmax")) for x in left)
-    assert any("indices are not known" in x and x.endswith(line_of("argmax")) for x in left)
 
 
 def test_derivatives_batches_and_the_other_primitives_are_explained():
@@ -57,7 +56,7 @@ def test_a_function_with_nothing_to_compile_says_so():
 
 
 def test_a_named_back_end_that_can_compile_nothing_raises():
-    spectrum = lambda u: jnp.fft.fft(u).real
+    spectrum = lambda u: jax.pure_callback(np.sin, u, u)
     for call in (
         fuse(spectrum, backend="llvm"),
         lambda u: jaxstencil.iterate(spectrum, u, 2, backend="llvm"),

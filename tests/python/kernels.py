@@ -97,7 +97,7 @@ def traced_range(a):
 
 def built_ins(a):
     low, high = min(a[0, -1], a[0, 1], 0.25), max(a[-1, 0], a[1, 0])
-    return round(low * 5) + int(high * 3) + float(a[0, 0] > 0) + abs(low) + bool(high > 1)
+    return round(low * 5) + int(high * 3) + float(int(a[0, 0])) + abs(low) + bool(high > 1)
 
 
 def from_math(a):
@@ -203,8 +203,7 @@ def with_helpers(a):
 def steepest(a):
     best, where = 0.0, -1
     for k in range(4):
-        i, j = STEPS[k]
-        if (drop := a[0, 0] - a[i, j]) > best:
+        if (drop := a[0, 0] - a[STEPS[k][0], STEPS[k][1]]) > best:
             best, where = drop, k
     return best + STEPS[where][0] + (where in (1, 2))
 

@@ -1,5 +1,6 @@
 """Python in kernels gives what numba gives, or what Python itself does."""
 
+import functools
 import math
 
 import jax
@@ -20,11 +21,15 @@ GRID, LINE = noise(9, 21).astype(np.float64), noise(37).astype(np.float64)
 HALO = ((-2, 2), (-2, 2))
 
 
+@functools.cache
+def under_numba(name):
+    return numba.stencil(func_or_mode=KERNELS[name], neighborhood=HALO)(GRID)
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernels_agree_with_numba(name, x64):
-    expected = numba.stencil(func_or_mode=KERNELS[name], neighborhood=HALO)(GRID)
     got = stencil(func_or_mode=KERNELS[name], neighborhood=HALO, backend="llvm")(GRID)
-    np.testing.assert_allclose(got, expected, rtol=1e-6, atol=1e-12)
+    np.testing.assert_allclose(got, under_numba(name), rtol=1e-6, atol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +38,7 @@ def test_kernels_agree_with_numba(name, x64):
 @pytest.mark.parametrize("name", ["life", "collatz", "doublings", "packed", "shared_scratch"])
 def test_the_other_back_ends_in_f32(name, backend):
     got = stencil(KERNELS[name], neighborhood=HALO, backend=backend)(GRID)
-    np.testing.assert_allclose(got, reference.stencil(KERNELS[name], GRID, halo=HALO), atol=1e-5)
+    np.testing.assert_allclose(got, under_numba(name), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", IDIOMS)
@@ -46,7 +51,7 @@ def test_idioms_agree_with_python(name, x64):
 def test_branches_leak_no_tracer_and_need_no_loose_promotion():
     with jax.checking_leaks(), jax.numpy_dtype_promotion("strict"):
         got = stencil(kernels.doublings, neighborhood=HALO)(GRID)
-    np.testing.assert_allclose(got, reference.stencil(kernels.doublings, GRID, halo=HALO), 1e-6)
+    np.testing.assert_allclose(got, under_numba("doublings"), 1e-6)
 
 
 def test_an_untaken_side_puts_no_nan_in_any_derivative(any_backend):

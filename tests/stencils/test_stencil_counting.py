@@ -143,7 +143,9 @@ def test_what_is_out_of_reach_is_never_silent():
     with pytest.warns(UserWarning, match=r"`\+` at .*test_stencil_counting.py:\d+ adds bools"):
         branching(lambda x, y: x + y)(FLAGS)
     with pytest.raises(TypeError, match=r"cannot subtract bools here.*astype"):
-        branching(lambda x, y: x - y)(FLAGS)
+        branching(operator.sub)(FLAGS)
+    expected = FLAGS[:-2].astype(int) - FLAGS[2:]
+    np.testing.assert_array_equal(branching(lambda x, y: x - y)(FLAGS)[1:-1], expected)
 
 
 def test_a_window_is_still_kept_out_of_a_custom_rule():

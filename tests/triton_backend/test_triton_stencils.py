@@ -119,7 +119,7 @@ def test_auto_does_not_pick_code_that_no_card_has_run():
 @pytest.mark.parametrize(
     "kernel, array, reason",
     [
-        (lambda a: a[1], like(9, dtype="f2"), "no code for values of type float16"),
+        (lambda a: a[1], like(9, dtype=jnp.float8_e5m2), "no code for values of type float8"),
         (lambda a: jnp.sort(a[0:300]), like(999), "the limit is 256"),
         (lambda a: a[0:700].cumsum()[-1], like(999), "loads and stores.*limit is 640"),
     ],

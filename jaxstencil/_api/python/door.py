@@ -83,7 +83,8 @@ def traced_either_way(trace: Callable[[Callable[[Function], Function]], T]) -> t
             return trace(lambda fun: functools.partial(calls.outermost, fun)), True
         except (TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
             cause = error.__cause__ or error
-            fixes = [fix for kind, fix in _FIXES.items() if isinstance(cause, kind)]
+            kinds = *type(error).__mro__, *type(cause).__mro__
+            fixes = [fix for kind, fix in _FIXES.items() if kind in kinds]
             fixes += [fix for text, fix in _FIXES_BY_TEXT.items() if re.match(text, str(cause))]
             if not fixes:
                 raise

@@ -175,7 +175,7 @@ def _extreme(kind: str, *args: Any, key: Function | None = None, **default: Any)
 
 
 def _sum(items: Any, start: Any = 0) -> Any:
-    return functools.reduce(functools.partial(runtime.operate, "Add"), items, start)
+    return functools.reduce(functools.partial(runtime.operate, "Add"), iter(items), start)
 
 
 def _enumerate(array: Any) -> Any:

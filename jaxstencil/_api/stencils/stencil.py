@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxstencil._api.arguments.convert import as_array_if_data, as_wide_array, is_data, is_ready
 from jaxstencil._api.arguments.static import Static, unwrap_static, wrap_static
+from jaxstencil._api.programs.fuse import fuse
 from jaxstencil._api.stencils import sharding
 from jaxstencil._api.stencils.assemble import assemble
 from jaxstencil._api.stencils.capture import Captured, capture, to_front
@@ -182,11 +183,19 @@ class Stencil:
         return jax.eval_shape(traced, self._wrapped_call(args, kwargs, out)).value
 
     def _apply(self, args: Any, kwargs: dict[str, Any], out: Any) -> tuple[Any, Static]:
-        plan = self._plan(args, kwargs, out)
-        results = sharding.apply_placed(plan.kernel, plan.operands, self._options.backend)
-        if self._options.channels == "first":
-            results = [to_front(x, x.ndim - len(plan.geometry.shape)) for x in results]
-        return plan.captured.result_tree.unflatten(results), Static(plan.geometry, Geometry)
+        options, geometries = self._options, []
+
+        def run() -> Any:
+            plan = self._plan(args, kwargs, out)
+            geometries.append(Static(plan.geometry, Geometry))
+            results = sharding.apply_placed(plan.kernel, plan.operands, options.backend)
+            if options.channels == "first":
+                results = [to_front(x, x.ndim - len(plan.geometry.shape)) for x in results]
+            return plan.captured.result_tree.unflatten(results)
+
+        # Fused, it reads first channels where they lie, and transposes nothing.
+        is_fused = options.channels == "first" and options.backend == "auto"
+        return (fuse(run) if is_fused else run)(), geometries[0]
 
     def _plan(self, args: Any, kwargs: dict[str, Any], out: Any) -> _Plan:
         options = self._options

@@ -139,6 +139,8 @@ def _look_up(
     p, shape = s.program, x.aval.shape
     if not 0 < x.aval.size < 2**31:
         raise Unsupported("its table is empty, or has more than 2**31 values")
+    if any(params["slice_sizes"][axis] > MOST_CHANNELS for axis in window):
+        raise Unsupported("it copies long rows, at indices that are not known until it runs")
     counts = {axis: shape[axis] - params["slice_sizes"][axis] + 1 for axis in keys}
     place = [window.get(axis, Index.fixed(0)) for axis in range(len(shape))]
     (axis, key), *others = keys.items()

@@ -96,6 +96,8 @@ def _obstacle(step: Step, comes_apart: Callable[[Any], bool]) -> str | None:
         return f"`{compat.display_name(step.eqn)}` is not local work on a grid"
     for aval in avals:
         if getattr(aval, "dtype", None) not in Program.dtypes and not comes_apart(aval):
+            if types.has_parts(aval) and code.has_rule(step):
+                return f"it works on {aval.dtype} beside an operation that stays with XLA"
             return f"generated code has no `{name}` of type {getattr(aval, 'dtype', aval)}"
     return LIMITS[name](step, **step.eqn.params) if name in LIMITS else None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxstencil._compiler.lift.arithmetic import REDUCTIONS, products
 from jaxstencil._compiler.lift.indexed import UPDATES
-from jaxstencil._compiler.lift.lifter import lasting_obstacle
+from jaxstencil._compiler.lift.lifter import MOST_CHANNELS, lasting_obstacle
 from jaxstencil._compiler.pipeline import points
 from jaxstencil._compiler.pipeline.costs import JOINS, only_moves
 from jaxstencil._ir import movement
@@ -19,6 +19,7 @@ from jaxstencil._ir.graph import Step, Value
 _WINDOWS = movement.names(
     "conv_general_dilated reduce_window_max reduce_window_min reduce_window_sum"
 )
+_DRAWS = movement.names("random_bits threefry2x32")
 _SLICES = movement.names("dynamic_slice slice")
 # With more than this for each cell, XLA's product of matrices is the faster.
 _MOST_PRODUCTS = 81
@@ -29,12 +30,14 @@ class Prospects:
     """Counts of the large steps that the compiler can take.
 
     XLA makes one good loop of slices and arithmetic. It is slow at `hurdles`: joins, updates,
-    windows, channels, and values that it must compute again for each slice of them.
+    windows, channels, values that it must compute again for each slice of them, and `draws` of
+    random numbers.
     """
 
     stencils: int = 0
     slices: int = 0
     hurdles: int = 0
+    draws: int = 0
     computations: int = 0
 
     @classmethod
@@ -43,7 +46,7 @@ class Prospects:
     ) -> Prospects:
         found, constants = cls(), constants or Constants()
         sliced: dict[Value, int] = collections.Counter()
-        sums = 0
+        sums = turns = 0
         for step in steps:
             name = step.name
             avals = [
@@ -61,11 +64,15 @@ class Prospects:
                 found.slices += 1
                 source = step.inputs[0].step
                 sliced[step.inputs[0]] += source is not None and not lasting_obstacle(source)
+            elif name == "transpose":
+                turns += _turns_channels(step)
             elif name == "dot_general":
                 found.hurdles += 1 < products(step) <= _MOST_PRODUCTS
             else:
-                found.hurdles += name in (*JOINS, *UPDATES, *_WINDOWS, "gather")
+                found.draws += name in _DRAWS
+                found.hurdles += name in (*JOINS, *UPDATES, *_WINDOWS, *_DRAWS, "gather")
         found.hurdles += sum(count > 1 for count in sliced.values()) + min(sums, found.slices)
+        found.hurdles += min(turns, found.stencils)
         return found
 
     @property
@@ -81,6 +88,12 @@ class Prospects:
     def is_promising(self) -> bool:
         """Whether one call could gain. A stencil alone is better off as a single sweep."""
         return bool(self.hurdles and self.computations) or self.computations > 1 <= self.stencils
+
+
+def _turns_channels(step: Step) -> bool:
+    """Whether it brings a short last axis to the front, or the other way."""
+    shape, order = step.inputs[0].aval.shape, step.eqn.params["permutation"]
+    return order[-1] != len(shape) - 1 and min(shape[-1], shape[order[-1]]) <= MOST_CHANNELS
 
 
 def _size(aval: Any) -> int:

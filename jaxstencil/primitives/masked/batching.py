@@ -34,7 +34,9 @@ def batch(
     if not any(batched) and not is_collective:
         return bind(flow, arrays, lanes, backend), [None] * len(flow.results)
     arrays = mapped_first(arrays, dims)
-    if is_collective or (isinstance(flow, Switch) and not batched[0] and not lanes.axes):
+    # A lone branch is there so that its code is compiled for a lane.
+    is_choice = isinstance(flow, Switch) and len(flow.jaxprs) > 1
+    if is_collective or (is_choice and not batched[0] and not lanes.axes):
         return _as_one_lane(axis_data, arrays, batched, flow, lanes, backend)
     results = bind(flow, arrays, lanes.within(_axis(axis_data, arrays), batched), backend)
     if lanes.pooled:
