@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.generators import coverage
+
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -28,3 +30,17 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def listed_as_left(row):
+    text = (ROOT / "docs" / "generated.md").read_text()
+    return re.findall(r"`(\w+)`", re.search(rf"^\| {row} \|(.*)", text, re.M)[1])
+
+
+@pytest.mark.parametrize("generator", ["llvm", pytest.param("triton", marks=pytest.mark.triton)])
+def test_the_primitives_that_are_left_to_xla_are_listed(generator):
+    assert listed_as_left("any type") == coverage.left_by(generator)
+
+
+def test_the_complex_functions_that_are_left_to_xla_are_listed():
+    assert listed_as_left("complex numbers, elementwise") == coverage.left_on_complex_numbers()

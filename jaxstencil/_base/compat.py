@@ -42,13 +42,10 @@ _JAX_PRIMITIVES = {
 _NUMPY_FOLDERS = tuple(os.path.join(jax.__path__[0], "_src", x, "") for x in ("numpy", "scipy"))
 OWN_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _PLUS = ("_operator_add", "_operator_radd")
-_IN_PYTHON = (
-    "igamma",
-    "igamma_grad_a",
-    "igammac",
-    "random_gamma_grad",
-    "regularized_incomplete_beta",
-)
+# The primitives that have an `expansion`.
+EXPANDED = """call_hi_primitive custom_jvp_call custom_linear_solve custom_vjp_call igamma
+    igamma_grad_a igammac masked_tangent random_gamma random_gamma_grad random_poisson
+    regularized_incomplete_beta""".split()
 _CALL_PARAMS = {
     "jit": "jaxpr",
     "closed_call": "call_jaxpr",
@@ -109,7 +106,7 @@ def expansion(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
     It is for use once derivatives have been taken.
     """
     name, params = eqn.primitive.name, eqn.params
-    if not _is_private(eqn.primitive):
+    if name not in EXPANDED or not _is_private(eqn.primitive):
         return None
     match name:
         case "call_hi_primitive":
@@ -128,8 +125,6 @@ def expansion(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
             return functools.partial(_gamma, params["log_space"])
         case "random_poisson":
             return functools.partial(random_core._poisson_impl_local, dtype=params["dtype"])
-    if name not in _IN_PYTHON:
-        return None
     fun, dtype = getattr(special, f"{name}_impl"), eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
     return lambda *operands: fun(*jax.numpy.broadcast_arrays(*operands), dtype=dtype)
 

@@ -63,11 +63,11 @@ def names(text: str) -> frozenset[str]:
 # Operations whose every result element depends only on the same element of each operand.
 ELEMENTWISE = names(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
-    floor fma ge gt imag integer_pow is_finite jaxstencil_from_f16 jaxstencil_guard
+    clamp complex conj convert_element_type cos cosh cospi digamma div eq erf erf_inv erfc exp exp2
+    expm1 floor fma ge gt imag integer_pow is_finite jaxstencil_from_f16 jaxstencil_guard
     jaxstencil_round_bf16 jaxstencil_to_f16 le lgamma log log1p log2 logistic lt max min mul ne neg
     not one_minus_square or pow real rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor"""
+    shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh xor"""
 )
 # On one device, and once derivatives are taken, these give their operands.
 UNCHANGED = names(

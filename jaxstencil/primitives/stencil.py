@@ -28,7 +28,7 @@ stencil_p = registry.define_primitive("stencil")
 
 def apply_kernel(kernel: Kernel, arrays: Sequence[Any], *, backend: str | Placed) -> list[Any]:
     """Bind the primitive, so that no back end ever sees an empty domain."""
-    if 0 in kernel.shape or not kernel.body:
+    if 0 in kernel.shape or not any(value.aval.size for value in kernel.body):
         return [jnp.zeros(result.shape, result.dtype) for result in kernel.results]
     operands = meshes.vary_together(arrays)
     return stencil_p.bind(*operands, kernel=KernelView(kernel), backend=backend)

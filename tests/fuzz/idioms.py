@@ -241,6 +241,34 @@ def branch(dice, x, y):
     return lax.cond(y.ravel()[0] > y.ravel()[-1], shifted, lambda x: wall(dice, x, x), x)
 
 
+def noise(dice, x, _):
+    key = jax.random.fold_in(
+        jax.random.key(dice.between(0, 9)), (x.ravel()[0] * 0 == 1).astype(int)
+    )
+    if is_float(x):
+        return 0.7 * x + jax.random.uniform(key, x.shape, x.dtype)
+    return jnp.where(jax.random.bernoulli(key, 0.5, x.shape), x, ~x)
+
+
+def look_up(dice, x, y):
+    """The indices are traced, but no rounding can move them. Some are out of bounds."""
+    keys = jax.random.split(jax.random.key(dice.between(0, 9)), y.ndim)
+    shape = lambda: [size if dice.chance(0.8) else 1 for size in x.shape]
+    index = tuple(jax.random.randint(k, shape(), -1, n + 1) for k, n in zip(keys, y.shape))
+    found = y.at[index].get(mode=dice.pick("clip", "fill"), fill_value=1)
+    return blend(dice, x, jnp.broadcast_to(found, x.shape).astype(x.dtype))
+
+
+def through_complex(dice, x, y):
+    if not is_float(x):
+        return x
+    z = lax.complex(x, fitted(dice, y, x))
+    z = dice.pick(roll, lambda *xs: fitted(dice, pad(*xs), z))(dice, z, z) * (0.5 - 0.3j) + z / (
+        2 + z * z.conj()
+    )
+    return dice.pick(jnp.real, jnp.imag)(z)
+
+
 def opaque(dice, x, _):
     if is_float(x) and x.dtype.itemsize > 2 and dice.chance(0.5):
         return jnp.fft.fft(x, norm="ortho").real
@@ -253,6 +281,6 @@ def opaque(dice, x, _):
 
 # Those of a step whose cells depend only on their neighbours.
 LOCAL = [arithmetic] * 3 + [roll, neighbours, wall] * 2
-LOCAL += [function, trimmed, difference, update, channels, position, stencil]
+LOCAL += [function, trimmed, difference, update, channels, position, stencil, noise]
 EVERY = [*LOCAL, pad, sliced, flip, join, indexed, resample, convolution, pool, reduction]
-EVERY += [update, channels, branch, opaque]
+EVERY += [update, channels, branch, opaque, look_up, through_complex]

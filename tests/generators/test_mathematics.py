@@ -120,3 +120,13 @@ def test_the_gamma_family_on_every_back_end(any_backend):
     a, x = np.random.default_rng(0).uniform(0.1, 8, (2, 33)).astype(np.float32)
     got = in_kernel(lambda a, x: family(jax.scipy.special, a, x), any_backend)(a, x)
     np.testing.assert_allclose(got, family(scipy.special, a, x), rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.skipif(not hasattr(lax, "sinpi"), reason="this JAX has no `sinpi`")
+def test_sines_of_half_turns_are_exact_at_their_zeros():
+    x = np.r_[np.arange(-3, 3, 0.125), 2.0**24 + 2].astype(np.float32)
+    got = in_kernel(lambda x: (lax.sinpi(x), lax.cospi(x)), "llvm")(x)
+    angles = 180 * x.astype(float)
+    np.testing.assert_allclose(
+        got, [scipy.special.sindg(angles), scipy.special.cosdg(angles)], 3e-7
+    )

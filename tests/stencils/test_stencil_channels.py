@@ -244,3 +244,10 @@ def test_a_rule_for_a_field_that_is_not_there():
 def test_mistakes(options, kernel, message):
     with pytest.raises((TypeError, ValueError), match=message):
         stencil(kernel, **options)(jnp.ones((5, 6, 7)), MASK)
+
+
+def test_a_result_with_no_channels_at_all(any_backend):
+    empty = lambda a: a[0, 1][:0]
+    assert stencil(empty, channels="last", backend=any_backend)(IMAGE).shape == (5, 6, 0)
+    both = stencil(lambda a: (empty(a), a[0, 0]), channels="last", backend=any_backend)
+    check(both(IMAGE)[1][:, :-1], IMAGE[:, :-1])

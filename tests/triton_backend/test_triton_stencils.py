@@ -127,3 +127,14 @@ def test_auto_does_not_pick_code_that_no_card_has_run():
 def test_limits(kernel, array, reason):
     with pytest.raises(Unsupported, match=f"backend='triton' cannot run.*{reason}"):
         no_gpu.lowered_for_cuda(stencil(kernel, backend="triton"), array)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.complex64])
+def test_other_types_keys_and_tables_compile(dtype):
+    def kernel(a, table, key):
+        index = jax.random.randint(jax.random.fold_in(key, a.position[0]), (), 0, 5000)
+        return a[1] * table[index] + a[-1]
+
+    ours = stencil(kernel, standard_indexing=("table", "key"), backend="triton")
+    arrays = like(999, dtype=dtype), like(5000, dtype=dtype), like(2, dtype="u4")
+    assert "triton" in no_gpu.lowered_for_cuda(ours, *arrays).as_text()

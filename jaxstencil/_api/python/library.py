@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 import random
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax import lax
 from jax.scipy import special
 
@@ -35,7 +35,12 @@ _TAKE_LISTS = "block column_stack concatenate dstack hstack select stack vstack"
 _REARRANGE = """atleast_1d atleast_2d expand_dims flip fliplr flipud moveaxis ravel reshape rot90
     squeeze swapaxes transpose"""
 # NumPy's and SciPy's own ufuncs have no module.
-_COUNTERPARTS = [(np, jnp), (np.linalg, jnp.linalg), (np.fft, jnp.fft), (scipy.special, special)]
+_COUNTERPARTS = {
+    "numpy": jnp,
+    "numpy.linalg": jnp.linalg,
+    "numpy.fft": jnp.fft,
+    "scipy.special": special,
+}
 _MATH_NAMES = {"fabs": "abs", "fmod": "fmod", "pow": "power", "phase": "angle"}
 
 
@@ -57,7 +62,7 @@ def counterpart(fun: Any) -> Function | None:
         return _as_numpy(f"{fun.__self__.__name__}.{name}", jnp)
     if isinstance(array := getattr(fun, "__self__", None), np.ndarray):
         return getattr(jnp.asarray(array), name)
-    for theirs, ours in _COUNTERPARTS:
+    for theirs, ours in ((sys.modules.get(key), x) for key, x in _COUNTERPARTS.items()):
         for alias in name, {"psi": "digamma"}.get(name, name):
             if getattr(theirs, alias, None) is fun and (hasattr(ours, alias) or name != "psi"):
                 return _as_numpy(alias, ours)

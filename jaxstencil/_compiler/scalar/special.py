@@ -103,6 +103,19 @@ def _polygamma(m: Any, x: Any) -> Any:
     return where((m < 0) | (m != lax.floor(m)), math.nan, result)
 
 
+def _sin_pi(x: Any, **_: Any) -> Any:
+    nearest = lax.round(x)
+    rest = x - nearest
+    value = lax.sin(math.pi * where(nearest % 2 == 0, rest, -rest))
+    return where(rest == 0, x * 0, value)
+
+
+def _cos_pi(x: Any, **_: Any) -> Any:
+    nearest = lax.round(x)
+    rest = 0.5 - abs(x - nearest)
+    return lax.sin(math.pi * where(nearest % 2 == 0, rest, -rest)) + 0.0
+
+
 def _threefry(key0: Any, key1: Any, x0: Any, x1: Any) -> tuple[Any, Any]:
     """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011)."""
     keys = key0, key1, key0 ^ key1 ^ np.uint32(0x1BD11BDA)
@@ -122,9 +135,11 @@ tables.STAND_INS.update(
     bessel_i1e=functools.partial(
         _bessel, lambda x: scipy.special.i1e(x) / x, lambda r: scipy.special.i1e(1 / r) / r**0.5, 1
     ),
+    cospi=_cos_pi,
     digamma=_digamma,
     erf_inv=_erf_inv,
     polygamma=_polygamma,
+    sinpi=_sin_pi,
     threefry2x32=_threefry,
     zeta=_zeta,
 )
