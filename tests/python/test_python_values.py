@@ -12,6 +12,7 @@ import pytest
 import jaxstencil
 from jaxstencil import stencil
 from tests import reference
+from tests.generators.places import PLACES
 from tests.python import kernels
 from tests.python.idioms import IDIOMS
 from tests.python.kernels import KERNELS
@@ -116,3 +117,15 @@ def test_both_functions_of_a_masked_loop(any_backend):
 
     got = jax.vmap(lambda n: length(jaxstencil.masked_while, n))(jnp.arange(1, 40))
     assert got.tolist() == [length(in_python, n) for n in range(1, 40)]
+
+
+@pytest.mark.parametrize("place", PLACES[:3])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_array_that_changes_after_it_is_used_in_code_that_jax_can_trace(place, dtype):
+    def fun(x):
+        weights = np.ones(3, dtype)
+        before = (weights * x).sum() + jnp.asarray(weights)[0] + jax.nn.relu(weights)[1]
+        weights *= 2
+        return before + (x * weights).sum()
+
+    assert place(fun, "llvm")(np.float32([1, 2])).tolist() == [11, 20]

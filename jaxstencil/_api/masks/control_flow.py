@@ -19,7 +19,7 @@ from jax.extend import core
 from jaxstencil._api.arguments.checks import check_function
 from jaxstencil._api.arguments.convert import as_operand, as_wide_array, with_numpy_converted
 from jaxstencil._api.masking import call_rewritten, rewrite, rewritten
-from jaxstencil._api.python import traced_either_way
+from jaxstencil._api.python import traced_either_way, with_snapshots
 from jaxstencil._base import meshes
 from jaxstencil._ir import jaxprs
 from jaxstencil._ir.control.flow import MOST_TRIPS, While
@@ -127,7 +127,7 @@ def masked_while(
     def traced(wrap: Callable[..., Any], mask: Any) -> T:
         varying = meshes.varying_axes(jax.typeof(mask))
         state = jax.tree.map(lambda x: meshes.vary(x, varying), init_val) if varying else init_val
-        return lax.while_loop(wrap(cond_fun), wrap(body_fun), state)
+        return lax.while_loop(with_snapshots(wrap(cond_fun)), with_snapshots(wrap(body_fun)), state)
 
     configure = lambda jaxpr: _configured(rewrite(jaxpr), max_steps, backend)
     staged = lambda wrap: rewritten(functools.partial(traced, wrap), (mask,), configure)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstencil._api.masking import rewrite_graph
-from jaxstencil._api.python import traced_either_way
+from jaxstencil._api.python import traced_either_way, with_snapshots
 from jaxstencil._api.recurrences import lanes
 from jaxstencil._base import compat
 from jaxstencil._ir import graph
@@ -37,7 +37,8 @@ def trace_step(
 ) -> TracedStep:
     """Trace `f` with the first of `readings`, the ranks of one lane's states, that it accepts."""
     readings = list(readings)
-    step, is_python = traced_either_way(lambda wrap: _first(wrap(f), init, xs, params, readings))
+    trace = lambda wrap: _first(with_snapshots(wrap(f)), init, xs, params, readings)
+    step, is_python = traced_either_way(trace)
     if not is_python:
         return step
     body, count = rewrite_graph([*step.updates, *step.outputs]), len(step.updates)

@@ -22,6 +22,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxstencil._api.python import with_snapshots
 from jaxstencil._base import compat
 from jaxstencil._ir import graph, jaxprs
 
@@ -75,7 +76,7 @@ def _traced(kernel: Callable[[], Any], *, opens_calls: bool) -> Any:
             _innermost.reset(token)
             own.close()
 
-    return compat.make_jaxpr(counting, return_shape=True)
+    return compat.make_jaxpr(with_snapshots(counting), return_shape=True)
 
 
 def _uncounted(jaxpr: core.ClosedJaxpr) -> list[str]:
