@@ -192,14 +192,18 @@ def branches(report):
 
 def channels(report):
     def edges(at, axis):
-        return jnp.sqrt(((at(0, 1) - at(0, -1)) ** 2 + (at(1, 0) - at(-1, 0)) ** 2).sum(axis))
+        squares = (at(0, 1) - at(0, -1)) ** 2 + (at(1, 0) - at(-1, 0)) ** 2
+        return jnp.sqrt(sum(jnp.unstack(squares, axis=axis)))  # XLA is slower at `sum(axis)`.
 
     for end, axis in ("first", 0), ("last", -1):
         kernel = lambda a: a[0, 0] * edges(lambda *k: a[k], 0)
         axes = (1, 2) if end == "first" else (0, 1)
 
         def plain(x, axis=axis, axes=axes):
-            return x * jnp.expand_dims(edges(lambda i, j: jnp.roll(x, (-i, -j), axes), axis), axis)
+            padded = jnp.pad(x, [(int(k in axes),) * 2 for k in range(3)], "wrap")
+            along = lambda x, k, shift: lax.slice_in_dim(x, 1 + shift, 1 + shift + SIDE, axis=k)
+            at = lambda i, j: along(along(padded, axes[0], i), axes[1], j)
+            return x * jnp.expand_dims(edges(at, axis), axis)
 
         ours = jaxstencil.stencil(kernel, channels=end, boundary="wrap")
         image = np.moveaxis(uniform(3, SIDE, SIDE), 0, axis)

@@ -243,6 +243,14 @@ def in_scope(
     return [node for node in in_order(outputs, known, leaves) if node.loops <= loops]
 
 
+def chain_of(nodes: Iterable[Node]) -> tuple[int, int]:
+    """Of nodes in order: their number, and the most of them that each wait for the one before."""
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        depths[node] = 1 + max(depths.get(arg, 0) for arg in node.args)
+    return len(depths), max(depths.values(), default=0)
+
+
 def labels(outputs: Iterable[Node]) -> list[Any]:
     return [node.params["label"] for node in in_order(outputs) if node.op == "input"]
 

@@ -102,7 +102,7 @@ def test_a_field_of_noise_is_drawn_in_the_fused_step(key, any_backend):
         near = jnp.roll(spins, 1, 0) + jnp.roll(spins, -1, 1)
         return jnp.where(random.uniform(own, spins.shape) < 0.25 * (near + 2), 1, -1), key
 
-    state = jnp.ones((24, 40), np.int32).at[::3].set(-1), key
+    state = jnp.ones((6, 270), np.int32).at[::3].set(-1), key
     run = lambda state: jaxstencil.iterate(flip, state, 5, backend=any_backend)[0]
     assert_same(run(state), lax.fori_loop(0, 5, lambda _, s: flip(s), state)[0])
     if any_backend != "xla":

@@ -13,7 +13,7 @@ from jaxstencil._compiler.scalar.masked_while import FlatFlow, lower_with
 from jaxstencil._ir import jaxprs
 from jaxstencil._ir.control.flow import Flow, Loop, Rewind
 from jaxstencil._ir.control.lanes import Lanes
-from jaxstencil._ir.program import Node, in_order
+from jaxstencil._ir.program import Node, chain_of, in_order
 from jaxstencil.lowering import registry
 from jaxstencil.lowering.llvm import host, native
 from jaxstencil.lowering.llvm.builder import Int
@@ -50,11 +50,8 @@ class Schedule:
 
 def _is_one_chain(outputs: Sequence[Node]) -> bool:
     """Whether most operations in the loops wait for the one before, and so need few registers."""
-    depths: dict[Node, int] = {}
-    for node in in_order(outputs):
-        if node.loops and node.args:
-            depths[node] = 1 + max(depths.get(arg, 0) for arg in node.args)
-    return len(depths) < 2.5 * max(depths.values(), default=0)
+    count, depth = chain_of(node for node in in_order(outputs) if node.loops and node.args)
+    return count < 2.5 * depth
 
 
 def lower(*arrays: Any, flow: Flow, lanes: Lanes) -> list[Any]:

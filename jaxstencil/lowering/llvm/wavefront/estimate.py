@@ -80,12 +80,13 @@ def _computing(plan: Schedule) -> tuple[dict[str, float], float]:
     layout, geometry = plan.layout, plan.layout.geometry
     sizes = _sizes(layout, share_of_margins=0.5)
     rows, cells = math.prod(sizes[:-1]), math.prod(sizes)
+    vectors = cells / geometry.lanes * geometry.vectors
     made = [field for stage in geometry.pipeline.stages for field in stage]
     slices = made + [field for stage in plan.stages for field, _ in stage.slices(geometry.stream)]
     wraps = geometry.last in geometry.wraps and layout.is_whole(geometry.last)
     found = {
-        "operation": cells / geometry.lanes * sum(stage.operations for stage in plan.stages),
-        "access": cells / geometry.lanes * (len(made) + sum(map(len, geometry.cells))),
+        "operation": vectors * sum(stage.operations for stage in plan.stages),
+        "access": vectors * (len(made) + sum(map(len, geometry.cells))),
         "row": rows * (len(plan.stages) + 2 * wraps * len(made)),
         "slice": math.prod(sizes[axis] for axis in geometry.ticked) * len(slices),
     }

@@ -16,10 +16,11 @@ class Geometry:
     stages take turns: the `stream`, and then the `band`. A slice has the `inner` axes, which are
     all those after the stream, and vectors follow the last.
 
-    Only a pass of one step may have a band.
+    Only a pass of one step may have a band. The `lanes` fill so many of the processor's `vectors`.
     """
 
-    def __init__(self, pipeline: Pipeline, lanes: int, most_ticked: int):
+    def __init__(self, pipeline: Pipeline, lanes: int, vectors: int, most_ticked: int):
+        self.vectors = vectors
         self.pipeline, self.lanes, self.shape = pipeline, lanes, pipeline.shape
         axes = range(len(self.shape))
         self.cells = pipeline.cells

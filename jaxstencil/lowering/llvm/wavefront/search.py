@@ -13,7 +13,7 @@ from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.pipeline.narrow import narrowed
 from jaxstencil._compiler.pipeline.one_step import OneStep
 from jaxstencil._ir.pipeline import Pipeline, nodes_of
-from jaxstencil._ir.program import in_order
+from jaxstencil._ir.program import chain_of, in_order
 from jaxstencil.lowering.llvm import host
 from jaxstencil.lowering.llvm.wavefront.estimate import time_per_step
 from jaxstencil.lowering.llvm.wavefront.geometry import Geometry
@@ -24,6 +24,7 @@ from jaxstencil.lowering.llvm.wavefront.stage import Stage
 _DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 _MOST_SCRATCH = 64 << 20
 _FEWEST_VECTORS, _FEWEST_ROWS = 8, 8
+_LONG_CHAIN, _MOST_INTERLEAVED = 60, 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,7 @@ def _is_sensible(most_bytes: int) -> Callable[[Schedule], bool]:
 
 def families(pipeline: Pipeline, length: int | None) -> list[Family]:
     pipeline, lanes = _with_lanes(pipeline)
+    vectors = _vectors_in_flight(pipeline, lanes)
     one = OneStep.of(pipeline)
     forms = [(one.pipeline, one.chains, [1], (2, 0))]
     # Passes are made equally deep, so only these depths differ.
@@ -80,9 +82,21 @@ def families(pipeline: Pipeline, length: int | None) -> list[Family]:
     found = []
     for form, chains, depths, ticks in forms:
         stages = [Stage(form, fields) for fields in form.stages]
-        geometries = {x.ticked: x for x in (Geometry(form, lanes, most) for most in ticks)}
+        every = (Geometry(form, lanes * vectors, vectors, most) for most in ticks)
+        geometries = {x.ticked: x for x in every}
         found += [Family(x, stages, chains, depths, length) for x in geometries.values()]
     return found
+
+
+def _vectors_in_flight(pipeline: Pipeline, lanes: int) -> int:
+    """In a long chain, such as a random number's hash, they fill one another's waits."""
+    in_chains = total = 0
+    for stage in pipeline.stages:
+        count, depth = chain_of(x for x in in_order(nodes_of(stage)) if x.args)
+        total += count
+        in_chains += count * (depth >= _LONG_CHAIN and count < 3 * depth)
+    has_room = pipeline.shape[-1] >= 16 * lanes and lanes <= 16
+    return 4 if has_room and total < min(2 * in_chains, _MOST_INTERLEAVED) else 1
 
 
 def _with_lanes(pipeline: Pipeline) -> tuple[Pipeline, int]:
