@@ -22,7 +22,7 @@ def race(report, job, functions, *arrays, tolerance=1e-5, outliers=0.0, **peers)
     ours, *others = (np.asarray(run()) for run in (contenders | peers).values())
     for other in others:
         assert np.mean(~np.isclose(ours, other, tolerance, tolerance)) <= outliers, job
-    # Peers race apart, since their threads go on spinning and would slow whatever came next.
+    # Peers race apart, since spinning threads and freed memory would slow whatever came next.
     report.times(job, harness.race(contenders) | (harness.race(peers) if peers else {}))
 
 
@@ -200,15 +200,14 @@ def channels(report):
         axes = (1, 2) if end == "first" else (0, 1)
 
         def plain(x, axis=axis, axes=axes):
-            padded = jnp.pad(x, [(int(k in axes),) * 2 for k in range(3)], "wrap")
-            along = lambda x, k, shift: lax.slice_in_dim(x, 1 + shift, 1 + shift + SIDE, axis=k)
-            at = lambda i, j: along(along(padded, axes[0], i), axes[1], j)
+            at = lambda i, j: jnp.roll(x, (-i, -j), axes)  # Slices of a pad are no faster.
             return x * jnp.expand_dims(edges(at, axis), axis)
 
         ours = jaxstencil.stencil(kernel, channels=end, boundary="wrap")
         image = np.moveaxis(uniform(3, SIDE, SIDE), 0, axis)
         job = f"colour edges, 1024², channels {end}"
-        race(report, job, {"jaxstencil": ours, "plain JAX": plain}, image)
+        peers = {"plain JAX": functools.partial(jax.jit(plain), jnp.asarray(image))}
+        race(report, job, {"jaxstencil": ours}, image, **peers)
 
 
 JOBS = [
