@@ -18,6 +18,10 @@ def operands_of_and_and_or(a):
     )
 
 
+def named_expressions(a):
+    return drop if a[0] > 0 and (drop := a[0] - a[1]) > 0 else 0.0
+
+
 def membership(a):
     k = int(a[0] * 3)
     return (k in (1, 2)) + 2 * (k not in range(-2, 9, 2)) + 4 * ((k, 1) in [(0, 1), (1, 1)])

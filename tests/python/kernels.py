@@ -203,7 +203,8 @@ def with_helpers(a):
 def steepest(a):
     best, where = 0.0, -1
     for k in range(4):
-        if (drop := a[0, 0] - a[STEPS[k][0], STEPS[k][1]]) > best:
+        drop = a[0, 0] - a[k - 1, 1]
+        if drop > best:
             best, where = drop, k
     return best + STEPS[where][0] + (where in (1, 2))
 

@@ -54,7 +54,7 @@ _FIXES_BY_TEXT = {
 _NO_SOURCE = (
     "Python's `if`, `math` and NumPy work on traced values only in a function whose source can be "
     "read. That of `{}` cannot, or has changed since it was loaded. Put it in a file or a notebook "
-    "cell and load it again, or write `jnp.where`, `lax.while_loop` and `jnp`."
+    "cell with no `%%` magic and load it again, or write `jnp.where`, `lax.while_loop` and `jnp`."
 )
 
 
