@@ -16,7 +16,7 @@ from jax.extend import core
 from jaxstencil._base import compat
 from jaxstencil._ir import jaxprs, movement
 from jaxstencil._ir.control import graphs
-from jaxstencil._ir.control.flow import MASKED, SAMPLERS, Flow, Switch, While
+from jaxstencil._ir.control.flow import MASKED, SAMPLERS, Flow, Switch, While, count_loops
 from jaxstencil._ir.control.lanes import Lanes
 from jaxstencil._ir.graph import Value
 from jaxstencil._ir.jaxprs import Jaxpr, split
@@ -29,7 +29,7 @@ _TRANSPARENT = movement.names(
 )
 _TRUE = core.Literal(np.True_, jax.core.ShapedArray((), np.dtype(bool)))
 _FIRST = core.Literal(np.int32(0), jax.core.ShapedArray((), np.dtype(np.int32)))
-_MOST_SAMPLES = 8
+_MOST_VALUES = 12
 
 
 @jaxprs.per_jaxpr
@@ -47,7 +47,7 @@ def _rewritten(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
     name = compat.operation_name(eqn.primitive)
     if kernels := graphs.map_params(eqn.params, _rewritten):
         return [eqn.replace(params=eqn.params | kernels)]
-    if name in SAMPLERS and eqn.outvars[0].aval.size <= _MOST_SAMPLES:  # type: ignore[attr-defined]
+    if _is_small_and_loops(eqn):
         # As a branch of its own, its loops are compiled for a lane, and it keeps its derivative.
         branch = jaxprs.trace(lambda xs: compat.bind(eqn, xs), [x.aval for x in eqn.invars])
         return _equations(eqn, Switch((branch,)), [_FIRST, *eqn.invars])
@@ -70,6 +70,14 @@ def _rewritten(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
     if _keeps_lanes_in_step(eqn):
         return [eqn]
     return _equations(eqn, _loop(eqn.params), [_TRUE, *eqn.invars])
+
+
+def _is_small_and_loops(eqn: core.JaxprEqn) -> bool:
+    """Of the operations whose code cannot be rewritten. A root's one loop needs no mask inside."""
+    inner = jaxprs.inner_jaxprs(compat.all_params(eqn))
+    is_root = compat.display_name(eqn) == "CustomRoot" and count_loops(inner) == 1
+    size = sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
+    return (is_root or eqn.primitive.name in SAMPLERS) and size <= _MOST_VALUES
 
 
 def _loop(params: dict[str, Any]) -> While:

@@ -8,6 +8,7 @@ import pytest
 import scipy.special
 from jax import lax
 
+import jaxstencil
 from jaxstencil import stencil
 from jaxstencil.extend import Unsupported
 from tests.generators.places import in_kernel, in_loop
@@ -69,14 +70,26 @@ def test_the_gradient_of_a_solve():
     np.testing.assert_allclose(got, jax.vmap(jax.grad(fun))(a), atol=1e-4)
 
 
+def cube_root(x):
+    """It never ends below zero."""
+
+    def newton(f, y):
+        is_far = lambda y: (abs(f(y)) > 1e-5) | (y < 0)
+        return lax.while_loop(is_far, lambda y: y - f(y) / (3 * y * y), y)
+
+    return lax.custom_root(lambda y: y**3 - x, x, newton, lambda g, y: y / g(jnp.ones_like(y)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_custom_root_is_native_under_vmap_and_masked_in_a_branch():
+    x = np.float32([8, -1, 1])
+    assert ": llvm" in jaxstencil.explain(jaxstencil.vmap(cube_root), x)
+    roots = stencil(lambda a: cube_root(a[0]) if a[0] > 0 else 0.0, backend="llvm")
+    np.testing.assert_allclose(roots(x), [2, 0, 1], rtol=1e-5)
+
+
 @pytest.mark.parametrize("place", [in_kernel, in_loop])
 def test_a_custom_root_and_its_slope(place, any_backend):
-    def cube_root(x):
-        def newton(f, y):
-            return lax.while_loop(lambda y: abs(f(y)) > 1e-5, lambda y: y - f(y) / (3 * y * y), y)
-
-        return lax.custom_root(lambda y: y**3 - x, x, newton, lambda g, y: y / g(jnp.ones_like(y)))
-
     x = np.linspace(1, 9, 21, dtype=np.float32)
     roots, pull = jax.vjp(place(cube_root, any_backend), x)
     np.testing.assert_allclose(roots, np.cbrt(x), rtol=1e-5)

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxstencil._base import compat
 from jaxstencil._ir import jaxprs, movement
-from jaxstencil._ir.control.flow import LOOPS
+from jaxstencil._ir.control.flow import count_loops
 
 # A zero cotangent goes back through these as zero, whatever their operands are.
 _HARMLESS = movement.UNCHANGED | movement.names(
@@ -43,7 +43,7 @@ class LiveTrace(compat.InterposedTrace):
         run = lambda *xs: operation(compat.current_trace(), xs)
         with compat.in_trace(self.parent):
             jaxpr, shapes = compat.make_jaxpr(run, *operands, return_shape=True)
-            if jaxpr.effects or any(x.primitive.name in LOOPS for x in jaxprs.equations([jaxpr])):
+            if jaxpr.effects or count_loops([jaxpr]):
                 zeros = lambda: jax.tree.map(lambda x: lax.full(x.shape, 0, x.dtype), shapes)
                 return lax.cond(self.live, lambda: run(*operands), zeros)
         return self._guarding(operation, operands)

@@ -17,7 +17,7 @@ from jaxstencil._compiler.scalar.arrays import flatten, from_list
 from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
 from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Table
 from jaxstencil._ir import graph, jaxprs
-from jaxstencil._ir.control.flow import LOOPS, Flow, Loop, Switch
+from jaxstencil._ir.control.flow import Flow, Loop, Switch, count_loops
 from jaxstencil._ir.control.lanes import Axes, Lanes
 from jaxstencil._ir.control.varying import zeros
 from jaxstencil._ir.graph import Value
@@ -123,10 +123,8 @@ class _Operands:
 
 
 def _check(flow: Flow, lanes: Lanes) -> None:
-    if isinstance(flow, Switch):
-        names = {eqn.primitive.name for eqn in jaxprs.equations(flow.jaxprs)}
-        if not lanes.axes or names.isdisjoint(LOOPS):
-            raise Unsupported("it is a branch with no batch of loops in it")
+    if isinstance(flow, Switch) and not (lanes.axes and count_loops(flow.jaxprs)):
+        raise Unsupported("it is a branch with no batch of loops in it")
     if flow.effects:
         raise Unsupported("it has effects or collectives")
     if isinstance(flow, Loop) and (size := sum(x.size for x in flow.state)) > _LARGEST_STATE:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from jax.interpreters import ad
 
+from jaxstencil._base import compat
 from jaxstencil._ir import jaxprs
 from jaxstencil._ir.control import dependence
 from jaxstencil._ir.control.dependence import Labels, union
@@ -16,9 +17,18 @@ from jaxstencil._ir.jaxprs import Jaxpr, split
 MOST_TRIPS = 2**31 - 1
 # The names of the primitives that hold a flow.
 MASKED = ("masked_switch", "masked_tangent", "masked_while")
-# Those that run for as long as their data says.
 SAMPLERS = ("random_gamma", "random_poisson")
-LOOPS = ("masked_while", "while", *SAMPLERS)
+
+
+def count_loops(code: Iterable[Jaxpr]) -> int:
+    """Those that run for as long as their data says, at any depth."""
+    return sum(
+        (eqn.primitive.name in ("masked_while", "while", *SAMPLERS))
+        + count_loops(jaxprs.inner_jaxprs(compat.all_params(eqn)))
+        + count_loops(eqn.params["flow"].jaxprs if eqn.primitive.name in MASKED else ())
+        for jaxpr in code
+        for eqn in jaxpr.jaxpr.eqns
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
