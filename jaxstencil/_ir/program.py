@@ -36,6 +36,8 @@ ACTIVE = "active"
 
 # Scalarizing makes nodes that turn out to be dead, so this is above any back end's own limit.
 MOST_NODES = 200_000
+# A gather takes far longer to compile than other operations do.
+_MOST_LOOK_UPS = 400
 _NO_LOOPS: frozenset[object] = frozenset()
 
 
@@ -227,7 +229,10 @@ def in_order(
 
 def count_operations(outputs: Sequence[Node], most: int) -> int:
     """The number of operations, once it is known to be small enough to compile."""
-    count = sum(1 for node in in_order(outputs) if node.args)
+    operations = collections.Counter(node.op for node in in_order(outputs) if node.args)
+    if (count := operations["look_up"]) > _MOST_LOOK_UPS:
+        raise Unsupported(f"it unrolls to {count} look-ups, and the limit is {_MOST_LOOK_UPS}")
+    count = operations.total()
     if count > most:
         raise Unsupported(f"it unrolls to {count} operations, and the limit is {most}")
     return count

@@ -119,7 +119,7 @@ def test_special_functions(name, dtype, x64):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_digamma(dtype, x64):
-    x = np.r_[WIDE, -np.linspace(0.1, 30, 97), np.inf, np.nan].astype(dtype)
+    x = np.r_[WIDE, -np.linspace(0.1, 30, 97), 0, np.inf, np.nan].astype(dtype)
     got, tolerance = in_kernel(lax.digamma, "llvm")(x), 16 * np.finfo(dtype).eps
     expected = np.where(x == -30, np.nan, scipy.special.digamma(x.astype(float)))
     np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)

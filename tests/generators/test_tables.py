@@ -60,7 +60,7 @@ def test_interpolation(place, backend):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_table_for_each_entry_of_a_batch(place, any_backend):
-    tables, i = noise(3, 20_000), RNG.integers(0, 20_000, (3, 37))
+    tables, i = noise(3, 2100), RNG.integers(0, 2100, (3, 37))
     got = jax.vmap(lambda table, i: place(lambda i: table[i], any_backend)(i))(tables, i)
     np.testing.assert_array_equal(got, np.take_along_axis(tables, i, 1))
 
@@ -107,3 +107,18 @@ def test_the_gradient_of_a_table(any_backend):
     for first, second in (i[:, 1:], i[:, :-1]), (i[:, :-1], i[:, 1:]):
         np.add.at(expected, first, table[second])
     np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_the_gradient_of_rows_and_of_a_table_for_each_entry_of_a_batch(backend):
+    tables, i = noise(2, 30, 20), RNG.integers(0, 30, (2, 37))
+    squares = stencil(lambda i, *, t: (t[i[1]] ** 2).sum(), backend=backend)
+    got = jax.vmap(jax.grad(lambda t, i: squares(i, t=t).sum()))(tables, i)
+    counts = np.stack([np.bincount(each[1:], minlength=30) for each in i])
+    np.testing.assert_allclose(got, 2 * tables * counts[..., None], rtol=1e-5)
+
+
+def test_the_gradient_of_a_table_in_a_branch_is_left_to_xla():
+    kernel = stencil(lambda i, *, t: jax.lax.cond(i[0] > 0, lambda: t[i[0]], lambda: 0.0))
+    slopes = jax.grad(lambda t: kernel(np.array([0, 7, 7]), t=t).sum())
+    assert "passed over llvm" in jaxstencil.explain(slopes, noise(2100))
+    np.testing.assert_array_equal(slopes(noise(2100)), 2 * (np.arange(2100) == 7))

@@ -1,11 +1,13 @@
 """Where a kernel's source may live, and what is said of code that cannot be traced."""
 
 import linecache
+import math
 import random
 import subprocess
 import sys
 import traceback
 
+import numba
 import numpy as np
 import pytest
 
@@ -104,6 +106,19 @@ def _writes_through_a_choice(a):
     return first[0]
 
 
+def _catches(a):
+    try:
+        return math.log(a[0])
+    except ValueError:
+        return 0.0
+
+
+@numba.njit(locals={"whole": numba.int32})
+def _declares(x):
+    whole = x / 2
+    return whole
+
+
 def _recurses(x):
     return _recurses(x / 2) if x > 1 else x
 
@@ -112,6 +127,8 @@ def _recurses(x):
     ("kernel", "message"),
     [
         (_grows, "whether `kept` holds 1 item or 0 items"),
+        (_catches, "this `except` would not run"),
+        (lambda a: _declares(a[0]), r"`locals=`.*`whole = np.int32\(...\)`"),
         (_raises, "Return NaN or a flag"),
         (_falls_off, "end each with `return`"),
         (_writes_outside, "Make a copy first"),
@@ -131,3 +148,14 @@ def test_what_cannot_be_traced_says_what_to_write(kernel, message):
 def test_one_draw_for_every_cell_is_warned_of():
     with pytest.warns(UserWarning, match="every cell and every call would get the same number"):
         stencil(lambda a: a[0] + random.random())(LINE)
+
+
+@pytest.mark.filterwarnings("error")
+def test_entries_of_a_narrow_table_never_wrap_in_silence():
+    x, table = np.uint8([200, 100]), np.arange(256, dtype=np.uint8)
+    run = lambda kernel: stencil(kernel, boundary="valid")(x, w=table).tolist()
+    with pytest.warns(UserWarning, match=r"wraps in uint8.*test_python_sources.py"):
+        assert run(lambda a, w: w[a[0]] + w[a[1]]) == [44]
+    assert run(lambda a, w: int(w[a[0]]) + w[a[1]]) == [300]
+    assert run(lambda a, w: w[a[0]].astype(int) + w[a[1]]) == [300]
+    assert run(lambda a, w: a[0].astype("u1") + a[1].astype("u1")) == [44]

@@ -24,6 +24,7 @@ HALO = ((-2, 2), (-2, 2))
 
 @functools.cache
 def under_numba(name):
+    numba.njit(lambda: 0)()  # A stencil alone does not load numba's NumPy functions.
     return numba.stencil(func_or_mode=KERNELS[name], neighborhood=HALO)(GRID)
 
 
@@ -36,7 +37,7 @@ def test_kernels_agree_with_numba(name, x64):
 @pytest.mark.parametrize(
     "backend", ["xla", pytest.param("triton_interpreter", marks=pytest.mark.triton)]
 )
-@pytest.mark.parametrize("name", ["life", "collatz", "doublings", "packed", "shared_scratch"])
+@pytest.mark.parametrize("name", ["life", "collatz", "doublings", "packed"])
 def test_the_other_back_ends_in_f32(name, backend):
     got = stencil(KERNELS[name], neighborhood=HALO, backend=backend)(GRID)
     np.testing.assert_allclose(got, under_numba(name), atol=1e-5)
@@ -129,3 +130,12 @@ def test_an_array_that_changes_after_it_is_used_in_code_that_jax_can_trace(place
         return before + (x * weights).sum()
 
     assert place(fun, "llvm")(np.float32([1, 2])).tolist() == [11, 20]
+
+
+def test_the_signature_of_a_helper_casts_its_arguments_and_its_result():
+    squares = numba.njit("f4(f4, f4)")(lambda x, y: x * x + y * y)
+    halved = numba.njit(["i4(i4)", "i4(f4)"])(lambda x: x / 2)
+    doubled = numba.vectorize(["f4(f4)"])(lambda x: x * x)
+    kernel = lambda a: squares(a[0], a[1]) / doubled(a[0]) + halved(np.float32(a[1] % 8))
+    x = np.array([50_000, 50_003, 60_001], np.uint16)
+    np.testing.assert_allclose(stencil(kernel)(x), numba.stencil(kernel)(x), rtol=1e-6)

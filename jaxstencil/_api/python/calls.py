@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstencil._api.python import library, runtime, source, translate, values
+from jaxstencil._api.python import declared, library, runtime, source, translate, values
 from jaxstencil._api.python.arrays import Array, plain
 from jaxstencil._base import compat
 
@@ -54,7 +54,7 @@ def call(fun: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(fun, functools.partial):
             fun, args, kwargs = fun.func, (*fun.args, *args), fun.keywords | kwargs
         elif type(fun).__module__.startswith("numba.") and (inner := _from_numba(fun)):
-            return call(_translated(inner), *args, **kwargs)
+            return declared.call_as(fun, functools.partial(call, _translated(inner)), args, kwargs)
         elif isinstance(fun, types.MethodType) and isinstance(fun.__func__, types.FunctionType):
             if isinstance(fun.__self__, Array):
                 return fun(*map(library.as_dtype, args), **kwargs)
@@ -137,6 +137,8 @@ def _call_numpy(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _on_values(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     given, named = plain((args, kwargs), _for_library)
     if values.is_traced((given, named)):
+        if getattr(fun, "__module__", None) == "math":
+            runtime.note_unraised()
         return (library.counterpart(fun) or fun)(*given, **named)
     if getattr(fun, "__module__", None) == "math" and not named:
         return runtime.computed(fun, given, library.counterpart(fun) or fun)

@@ -59,6 +59,8 @@ def counterpart(fun: Any) -> Function | None:
     if isinstance(fun, type) and issubclass(fun, np.generic):
         return functools.partial(_cast, fun)
     if isinstance(getattr(fun, "__self__", None), np.ufunc):
+        if name == "at":
+            raise TypeError("`at` cannot take traced values. Write a loop, with `x[i] += y`.")
         return _as_numpy(f"{fun.__self__.__name__}.{name}", jnp)
     if isinstance(array := getattr(fun, "__self__", None), np.ndarray):
         return getattr(jnp.asarray(array), name)

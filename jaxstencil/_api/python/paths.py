@@ -105,6 +105,7 @@ class Paths:
         self.variables: list[Variable] = []
         # What each thing that has been written to held at first, and so on paths that ended before.
         self.originals: State = {}
+        self.unraised = 0
         self.failure: Exception | None = None
         self.is_in_traced_loop = self.is_guessing = False
         self.keys, self.sharing = itertools.count(), Sharing(lambda x: self._slot_of(x).key)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import operator
-from collections.abc import Callable, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import jax
@@ -189,6 +190,8 @@ def operate(kind: str, *operands: Any) -> Any:
     if any(isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact) for x in given):
         # JAX would make an int32 of it first.
         given = [float(x) if type(x) is int and abs(x) >= 2**31 else x for x in given]
+    if kind in ("Div", "FloorDiv", "Mod") and values.is_traced(given[1]):
+        note_unraised()
     if _may_outgrow_int32(kind, given):
         _needs_constant()
     return result(computed(_OPERATORS[kind], given, _OPERATORS[kind]), operands)
@@ -342,6 +345,25 @@ def check_raise() -> None:
         raise TypeError(
             "A `raise` cannot depend on a traced test. Return NaN or a flag, and test the result."
         )
+
+
+def note_unraised() -> None:
+    """Python might raise here, where traced code gives NaN or an infinity."""
+    if (paths := _current.get(None)) is not None:
+        paths.unraised += 1
+
+
+@contextlib.contextmanager
+def expecting_faults() -> Iterator[None]:
+    before = (paths := _current.get()).unraised
+    try:
+        yield
+    finally:
+        if paths.unraised > before:
+            raise TypeError(
+                "A division or a `math` function never raises on a traced value, so this `except` "
+                "would not run. Test first, as in `x / y if y else 0.0`."
+            )
 
 
 def check_finally() -> None:

@@ -20,6 +20,9 @@ RUNTIME, CALL = "<runtime>", "<call>"
 _ITEM, _TARGET, _INDEX = "<item>", "<target>", "<index>"
 
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
+_FAULTS = (
+    "ArithmeticError BaseException Exception OverflowError ValueError ZeroDivisionError".split()
+)
 _READ_THEIR_FRAME = ("eval", "exec", "globals", "locals", "super", "vars")
 
 
@@ -93,6 +96,11 @@ def _kind(operator: ast.AST) -> ast.Constant:
     return ast.Constant(type(operator).__name__)
 
 
+def _catches_arithmetic(handler: ast.ExceptHandler) -> bool:
+    names = {getattr(x, "id", None) for x in ast.walk(handler.type or _name("Exception"))}
+    return not names.isdisjoint(_FAULTS)
+
+
 class _Translator(ast.NodeTransformer):
     def __init__(self, node: Definition, inside: list[ast.AST]):
         declared = lambda kind: [name for x in inside if isinstance(x, kind) for name in x.names]
@@ -153,8 +161,10 @@ class _Translator(ast.NodeTransformer):
         self.generic_visit(node)
         jump = ast.Attribute(_name(RUNTIME), "Jump", ast.Load())
         node.finalbody[:0] = [_statement(x, "check_finally") for x in node.finalbody[:1]]
+        is_watched = any(map(_catches_arithmetic, node.handlers))
         node.handlers.insert(0, ast.ExceptHandler(jump, None, [ast.Raise()]))
-        return node
+        watch = ast.withitem(_runtime(node, "expecting_faults"))
+        return ast.copy_location(ast.With([watch], [node]), node) if is_watched else node
 
     def visit_Raise(self, node: ast.Raise) -> Any:
         return [_statement(node, "check_raise"), self.generic_visit(node)]

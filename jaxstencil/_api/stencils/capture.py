@@ -21,6 +21,7 @@ from jaxstencil._api.stencils.hoist import Halo, hoist_reads
 from jaxstencil._api.stencils.options import Options
 from jaxstencil._api.stencils.reads import WindowRead
 from jaxstencil._api.stencils.window import OtherRank, Window
+from jaxstencil._api.stencils.wrapping import warn_of_wrapping
 from jaxstencil._base import meshes
 from jaxstencil._ir import graph
 
@@ -95,6 +96,8 @@ def _on_grid(
         (jaxpr, shapes), is_python = _trace_with_clear_errors(fun, call, windows)
     if options.channels is not None:
         _check_shapes(fields, windows, options, axes, ndim)
+    if not is_python:
+        warn_of_wrapping(jaxpr)
     neighborhood = options.neighborhood
     if jaxpr.effects:
         effects = ", ".join(map(str, jaxpr.effects))

@@ -24,6 +24,7 @@ from jaxstencil._compiler.lift.lifter import (
 )
 from jaxstencil._compiler.lift.moves import padded
 from jaxstencil._compiler.scalar.array_ops import combine
+from jaxstencil._compiler.scalar.shared import MOST_UNROLLED
 from jaxstencil._compiler.scalar.stencil import opened, points_of, unrolled
 from jaxstencil._compiler.windows.recognise import Recogniser
 from jaxstencil._ir import graph
@@ -106,6 +107,9 @@ def _stencil_limit(step: Step, **_: Any) -> str | None:
     is_loop = lambda eqn: eqn.primitive.name in ("while", "masked_while")
     if any(v.step and graph.contains(v.step.eqn, is_loop) for v in graph.ancestors(kernel.body)):
         return "the stencil has a loop of its own, so memory is not what limits it"
+    cells = (x.aval.shape[len(axes) :] for x, axes in zip(step.inputs, kernel.operand_axes) if axes)
+    if (size := max(map(math.prod, cells), default=1)) > MOST_UNROLLED:
+        return f"the stencil reads {size} values from one cell"
     if taps(step) > MOST_REDUCED and (count := _largest_reduction(kernel)) > MOST_REDUCED:
         return f"its reduction of {count} values has an algorithm of its own"
     return _too_wide(step)

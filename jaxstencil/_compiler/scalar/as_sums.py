@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxstencil._compiler.scalar.shared import whole_of
 from jaxstencil._ir.graph import Step
 from jaxstencil._ir.guard import zero_unless
 from jaxstencil._ir.kernel import axes_varied
@@ -29,7 +30,7 @@ def as_sums(step: Step) -> Callable[..., Any] | None:
     if step.name == "dynamic_slice" and step.avals[0].size == 1:
         box = step.inputs[0]
         is_large = box.aval.size in _PICKED_BY_LOOP and isinstance(box.aval.dtype, np.dtype)
-        if is_large and box.aval.dtype.kind in "biuf" and axes_varied([box])[box]:
+        if is_large and box.aval.dtype.kind in "biuf" and axes_varied([box])[whole_of(box)]:
             return _cell
     return None
 

@@ -18,7 +18,7 @@ import numpy as np
 from jaxstencil._compiler.scalar import array_ops
 from jaxstencil._compiler.scalar.arrays import Nodes, from_list
 from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
-from jaxstencil._compiler.scalar.shared import MOST_UNROLLED
+from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, whole_of
 from jaxstencil._ir import elements, graph
 from jaxstencil._ir.elements import Applied, Picked, Term
 from jaxstencil._ir.graph import Step, Value
@@ -82,7 +82,9 @@ class Looper:
 
     def _is_small(self, value: Value) -> bool:
         most = self.most_unrolled if self.varied[value] else min(self.most_unrolled, MOST_UNROLLED)
-        return getattr(value.aval, "size", 0) <= most
+        size = getattr(value.aval, "size", 0)
+        is_table = size > MOST_UNROLLED and not self.varied[whole_of(value)]
+        return size <= most and not is_table
 
     def _noted(self, nodes: Nodes, value: Value) -> Nodes:
         assert self.s.shared is not None

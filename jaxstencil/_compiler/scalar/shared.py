@@ -46,6 +46,13 @@ class Table:
         return "int32" if self.whole.aval.size < 2**31 else "int64"
 
 
+def whole_of(value: Value) -> Value:
+    """The array of which this is a block, or else itself."""
+    while value.step and value.step.name in ("dynamic_slice", "reshape", "squeeze"):
+        value = value.step.inputs[0]
+    return value
+
+
 class Shared:
     """Knows each shared array as a value of a graph, which XLA can compute before the code runs.
 

@@ -75,7 +75,7 @@ def _digamma(x: Any) -> Any:
     result = elementary.log(y) - 0.5 / y - tail - total
     turn = x - lax.round(x)
     result = where(is_reflected, result - math.pi / lax.tan(math.pi * turn), result)
-    return where((x <= 0) & (turn == 0), math.nan, result)
+    return where(x == 0, -1 / x, where((x < 0) & (turn == 0), math.nan, result))
 
 
 def _zeta(s: Any, q: Any) -> Any:

@@ -70,4 +70,4 @@ def _is_looked_up(value: Value, varied: dict[Value, frozenset[int]]) -> bool:
     if value.step is None or value.step.name not in graph.LOOK_UPS:
         return False
     table = value.step.inputs[0]
-    return varied[table] < varied[value] and table.aval.size > _LARGEST_BY_CELL * value.aval.size
+    return varied[table] < varied[value] and table.aval.size > _LARGEST_BY_CELL

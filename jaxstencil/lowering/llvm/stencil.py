@@ -19,6 +19,7 @@ from jaxstencil.lowering.storage import on_plain_kernel
 # A read that may leave its array takes masked loads and selects. Many of those are slower, to
 # compile and to run, than a copy of the tile with the boundary rules applied.
 _MOST_TAPS_IN_PLACE = 27
+_MOST_SUMS = 400
 
 
 @on_plain_kernel
@@ -29,6 +30,8 @@ def lower(*arrays: Any, kernel: Kernel) -> list[Any]:
 def _run(passes: Sequence[Pass], arrays: Sequence[Any]) -> list[Any]:
     stages = chain.Chain(passes, arrays)
     last = stages.stages[-1]
+    if (count := _sums(last)) > _MOST_SUMS:
+        registry.prefer_another(f"XLA compiles these {count} sums over the cells far sooner")
     if len(passes) == 1 and _suits_sweep(last):
         return sweep.run(last.kernel, [arrays[i] for i in passes[0].operands], last.scalar)
     try:
@@ -49,3 +52,9 @@ def _suits_sweep(stage: chain.Stage) -> bool:
     taps = [x for x in points_of(writes) if isinstance(x.read, Tap) and x.read.spans]
     has_loops = any(node.op == "fold" for node in in_order(writes))
     return not has_loops and len(taps) <= _MOST_TAPS_IN_PLACE and stage.widest_bytes >= 4
+
+
+def _sums(stage: chain.Stage) -> int:
+    """Those that are unrolled."""
+    writes = (node for node in stage.scalar.writes if node.op == "write")
+    return sum(bool(stage.kernel.summed_axes[node.params["result"]]) for node in writes)
