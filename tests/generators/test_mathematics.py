@@ -38,8 +38,8 @@ def test_solves_pivot(size, x64):
     assert_like_numpy(a, "llvm", 1e-10)
 
 
-def test_small_matrices_on_every_back_end(any_backend):
-    assert_like_numpy(noise(11, 2, 2) + 3 * np.eye(2, dtype=np.float32)[::-1], any_backend, 1e-4)
+def test_small_matrices_on_both_generators(generator):
+    assert_like_numpy(noise(11, 2, 2) + 3 * np.eye(2, dtype=np.float32)[::-1], generator, 1e-4)
 
 
 def test_complex_matrices(x64):
@@ -89,9 +89,9 @@ def test_a_custom_root_is_native_under_vmap_and_masked_in_a_branch():
 
 
 @pytest.mark.parametrize("place", [in_kernel, in_loop])
-def test_a_custom_root_and_its_slope(place, any_backend):
+def test_a_custom_root_and_its_slope(place, generator):
     x = np.linspace(1, 9, 21, dtype=np.float32)
-    roots, pull = jax.vjp(place(cube_root, any_backend), x)
+    roots, pull = jax.vjp(place(cube_root, generator), x)
     np.testing.assert_allclose(roots, np.cbrt(x), rtol=1e-5)
     np.testing.assert_allclose(pull(np.ones_like(x))[0], np.cbrt(x) / (3 * x), rtol=1e-4)
 
@@ -125,13 +125,13 @@ def test_digamma(dtype, x64):
     np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
 
 
-def test_the_gamma_family_on_every_back_end(any_backend):
+def test_the_gamma_family_on_both_generators(generator):
     def family(special, a, x):
         incomplete = special.gammainc(a, x), special.gammaincc(a, x), special.betainc(a, 2.0, x / 9)
         return *incomplete, special.polygamma(2, x), special.i0e(x), special.erfinv(x / 9)
 
     a, x = np.random.default_rng(0).uniform(0.1, 8, (2, 33)).astype(np.float32)
-    got = in_kernel(lambda a, x: family(jax.scipy.special, a, x), any_backend)(a, x)
+    got = in_kernel(lambda a, x: family(jax.scipy.special, a, x), generator)(a, x)
     np.testing.assert_allclose(got, family(scipy.special, a, x), rtol=1e-4, atol=1e-7)
 
 

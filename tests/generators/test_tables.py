@@ -17,7 +17,7 @@ RNG = np.random.default_rng(0)
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_indices_out_of_bounds_are_clamped_or_filled(place, any_backend):
+def test_indices_out_of_bounds_are_clamped_or_filled(place, generator):
     i, j = RNG.integers(-70, 70, (2, 37), np.int32)
     i[:2] = 2**31 - 1, -(2**31)
 
@@ -26,7 +26,7 @@ def test_indices_out_of_bounds_are_clamped_or_filled(place, any_backend):
             filled = table.at[i, j, 2].get(mode="fill", fill_value=-9)
             return table[i, j], filled, (2 * table - table.max()).ravel()[j.astype(np.uint8)]
 
-        return place(read, any_backend)(i, j)
+        return place(read, generator)(i, j)
 
     rows, filled, computed = jax.jit(run)(TABLE)
     row, column = (np.where(x < 0, x + n, x) for x, n in ((i, 50), (j, 60)))
@@ -39,10 +39,10 @@ def test_indices_out_of_bounds_are_clamped_or_filled(place, any_backend):
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.float16, np.complex64])
-def test_constant_tables_of_any_type(dtype, any_backend):
+def test_constant_tables_of_any_type(dtype, generator):
     table, i = (RNG.random(3000) * 2).astype(int).astype(dtype), RNG.integers(0, 3000, 37)
     for place in in_kernel, in_loop:
-        got = place(lambda i: jnp.asarray(table)[i], any_backend)(i)
+        got = place(lambda i: jnp.asarray(table)[i], generator)(i)
         np.testing.assert_array_equal(got, table[i], strict=True)
 
 
@@ -59,49 +59,49 @@ def test_interpolation(place, backend):
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_a_table_for_each_entry_of_a_batch(place, any_backend):
+def test_a_table_for_each_entry_of_a_batch(place, generator):
     tables, i = noise(3, 2100), RNG.integers(0, 2100, (3, 37))
-    got = jax.vmap(lambda table, i: place(lambda i: table[i], any_backend)(i))(tables, i)
+    got = jax.vmap(lambda table, i: place(lambda i: table[i], generator)(i))(tables, i)
     np.testing.assert_array_equal(got, np.take_along_axis(tables, i, 1))
 
 
-def test_a_ray_stops_at_the_first_voxel(any_backend):
+def test_a_ray_stops_at_the_first_voxel(generator):
     solid = RNG.random((40, 30, 50)) < 0.03
     solid[-1] = True
 
     def march(y, z):
         is_free = lambda x: ~jnp.asarray(solid)[x, y, z]
-        return jaxstencil.masked_while(is_free, lambda x: x + 1, 0, backend=any_backend)
+        return jaxstencil.masked_while(is_free, lambda x: x + 1, 0, backend=generator)
 
     y, z = RNG.integers(0, 30, (2, 45))
     np.testing.assert_array_equal(jax.vmap(march)(y, z), solid[:, y, z].argmax(0))
 
 
-def test_a_fused_step_looks_up_its_rates(any_backend):
+def test_a_fused_step_looks_up_its_rates(generator):
     rates, u = RNG.random(5000, np.float32) / 4, RNG.random((24, 40), np.float32)
 
     def step(u, xp=jnp):
         return u + xp.asarray(rates)[(u * 64).astype(int) * 70] * (xp.roll(u, 1, 0) - u)
 
-    run = lambda u: jaxstencil.iterate(step, u, 3, backend=any_backend)
+    run = lambda u: jaxstencil.iterate(step, u, 3, backend=generator)
     np.testing.assert_allclose(run(u), step(step(step(u, np), np), np), atol=1e-6)
-    assert any_backend == "xla" or "no, since" not in jaxstencil.explain(run, u)
+    assert "no, since" not in jaxstencil.explain(run, u)
 
 
-def test_a_step_that_indexes_its_own_field_reads_it_from_memory(any_backend):
+def test_a_step_that_indexes_its_own_field_reads_it_from_memory(generator):
     def step(u, xp=jnp):
         smooth = u + xp.roll(u, 1, 1)
         return smooth[(abs(u) * 5).astype(int) % 24, xp.arange(40)] / 2
 
     u = RNG.integers(0, 64, (24, 40)).astype(np.float32) / 16
-    got = jaxstencil.iterate(step, u, 2, backend=any_backend)
+    got = jaxstencil.iterate(step, u, 2, backend=generator)
     np.testing.assert_array_equal(got, step(step(u, np), np))
 
 
-def test_the_gradient_of_a_table(any_backend):
+def test_the_gradient_of_a_table(generator):
     table, i = noise(100_000), RNG.integers(0, 100_000, (9, 33))
     i[2:4, 3:6] = 7
-    look_up = stencil(lambda i, *, t: t[i[0, 1]] * t[i[0, 0]], backend=any_backend)
+    look_up = stencil(lambda i, *, t: t[i[0, 1]] * t[i[0, 0]], backend=generator)
     got = jax.grad(lambda t: look_up(i, t=t).sum())(table)
     expected = np.zeros_like(table)
     for first, second in (i[:, 1:], i[:, :-1]), (i[:, :-1], i[:, 1:]):

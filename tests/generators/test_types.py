@@ -13,7 +13,6 @@ from tests.generators.places import PLACES, in_kernel
 from tests.reference import noise
 
 HALVES = [np.float16, jnp.bfloat16]
-GENERATORS = ["llvm", pytest.param("triton_interpreter", marks=pytest.mark.triton)]
 FUNCTIONS = "abs conj cos cosh exp expm1 log log1p sin sinh sqrt square tan tanh".split()
 
 
@@ -26,7 +25,6 @@ def laplacian(xp, u):
     return xp.roll(u, 1, 0) + xp.roll(u, -1, 0) + xp.roll(u, 1, 1) + xp.roll(u, -1, 1) - 4 * u
 
 
-@pytest.mark.parametrize("generator", GENERATORS)
 @pytest.mark.parametrize("place", PLACES)
 def test_complex_arithmetic(place, generator):
     fun = lambda x, y: (x * y - 2j * x / y + x**3, abs(x) + y.imag, x == y)
@@ -51,7 +49,6 @@ def test_complex_functions(dtype, x64):
         np.testing.assert_allclose(got, expected.astype(got.dtype), rtol=tolerance, atol=1e-13)
 
 
-@pytest.mark.parametrize("generator", GENERATORS)
 @pytest.mark.parametrize("dtype", HALVES)
 def test_every_16_bit_float_is_rounded_after_each_operation(dtype, generator):
     x = np.arange(2**16, dtype=np.uint16).view(dtype)[:: 1 if generator == "llvm" else 61]
@@ -76,7 +73,6 @@ def test_16_bit_floats_elsewhere(place, dtype):
     np.testing.assert_array_equal(got, np.maximum(x * y + x, y), strict=True)
 
 
-@pytest.mark.parametrize("generator", GENERATORS)
 @pytest.mark.parametrize("dtype", [*HALVES, np.complex64])
 def test_windows_rims_and_gradients(dtype, generator):
     x = (complex_noise(14, 21) if dtype == np.complex64 else noise(14, 21)).astype(dtype)
@@ -101,7 +97,6 @@ def test_windows_rims_and_gradients(dtype, generator):
         assert abs(got - expected).max() < 8 * jnp.finfo(dtype).eps * abs(expected).max()
 
 
-@pytest.mark.parametrize("generator", GENERATORS)
 @pytest.mark.parametrize("dtype", [*HALVES, np.complex64])
 def test_time_steps_are_fused(dtype, generator):
     u = (complex_noise(24, 40) if dtype == np.complex64 else noise(24, 40)).astype(dtype)

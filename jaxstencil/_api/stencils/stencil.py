@@ -29,14 +29,13 @@ from jaxstencil.primitives.stencil import stencil_p
 
 
 @overload
-def stencil(fun: Callable[..., Any], /, **options: Any) -> Stencil: ...
+def stencil(func_or_mode: Callable[..., Any], **options: Any) -> Stencil: ...
 @overload
-def stencil(fun: str | None = None, /, **options: Any) -> Callable[..., Any]: ...
+def stencil(func_or_mode: str | None = ..., **options: Any) -> Callable[..., Any]: ...
 
 
 def stencil(  # type: ignore[misc]
-    fun: Any = None,
-    /,
+    func_or_mode: Any = "constant",
     *,
     boundary: Any = "skip",
     cval: Any = DefaultZero(),  # noqa: B008
@@ -47,7 +46,6 @@ def stencil(  # type: ignore[misc]
     dtype: Any = None,
     channels: str | None = None,
     backend: str = "auto",
-    func_or_mode: Any = None,
 ) -> Any:
     """Turn a function of one cell and its neighbours into a function of whole arrays.
 
@@ -55,8 +53,9 @@ def stencil(  # type: ignore[misc]
     `a[-1:2, -1:2]` is the 3x3 block around the cell. All other arguments arrive whole.
 
     Args:
-        fun: the kernel, a pure function that returns a pytree. It may use JAX, or Python's
-            control flow, `math` and NumPy as in numba.
+        func_or_mode: the kernel, a pure function that returns a pytree. It may use JAX, or Python's
+            control flow, `math` and NumPy as in numba. "constant", which is numba's one mode and
+            changes nothing, gives a decorator.
         boundary: "skip", "keep", "valid", "constant", "edge", "reflect", "symmetric", "wrap",
             `Dirichlet(v)` or `Neumann(g)`; or an entry per axis, each a rule or a `(low, high)`
             pair; or a dict of those by argument name, in which an argument that is a pytree may
@@ -70,20 +69,13 @@ def stencil(  # type: ignore[misc]
         channels: "first" or "last". The grid then has as many axes as the kernel has indices.
             Any other axes of an argument lie at that end, are read whole, and go there in a result.
         backend: "auto", or the name of the back end that must run the kernel and its derivatives.
-        func_or_mode: numba's name for `fun`. Either may be "constant", numba's name for "skip".
     """
-    given = [x for x in (fun, func_or_mode) if x is not None and x != "constant"]
-    if len(given) > 1:
-        raise TypeError("func_or_mode is another name for the function, so give only one of them.")
-    if "constant" in (fun, func_or_mode) and boundary != "skip":
-        raise TypeError("The mode 'constant' is numba's name for boundary='skip'. Leave it out.")
-    fun = next(iter(given), None)
     options = Options.checked(
         boundary, cval, neighborhood, standard_indexing, axes, stride, dtype, backend, channels
     )
-    if fun is None:
+    if func_or_mode is None or (isinstance(func_or_mode, str) and func_or_mode == "constant"):
         return lambda fun: Stencil(fun, options)
-    return Stencil(fun, options)
+    return Stencil(func_or_mode, options)
 
 
 @dataclasses.dataclass(frozen=True)
