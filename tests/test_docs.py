@@ -39,7 +39,8 @@ def listed_as_left(row):
 
 @pytest.mark.parametrize("generator", ["llvm", pytest.param("triton", marks=pytest.mark.triton)])
 def test_the_primitives_that_are_left_to_xla_are_listed(generator):
-    assert listed_as_left("any type") == coverage.left_by(generator)
+    in_this_jax = [name for name in listed_as_left("any type") if name in coverage.PRIMITIVES]
+    assert in_this_jax == coverage.left_by(generator)
 
 
 def test_the_complex_functions_that_are_left_to_xla_are_listed():

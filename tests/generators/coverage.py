@@ -14,7 +14,7 @@ _EFFECTS_AND_COLLECTIVES = movement.names(
     """after_all all_gather all_to_all axis_index create_token device_put pmax pmin ppermute psum
     ragged_all_to_all"""
 )
-_PRIMITIVES = {
+PRIMITIVES = {
     primitive.name
     for module in (lax, lax.linalg)
     for name, primitive in vars(module).items()
@@ -26,13 +26,13 @@ def left_by(generator):
     importlib.import_module(f"jaxstencil.lowering.{generator}.ops")
     rules = tables.UNROLLED | tables.OPS[generator] | tables.DECOMPOSITIONS | tables.STAND_INS
     known = {*rules, *movement.UNCHANGED, *complex_numbers.FORMULAS, *compat.EXPANDED}
-    left = _PRIMITIVES - known - _EFFECTS_AND_COLLECTIVES
+    left = PRIMITIVES - known - _EFFECTS_AND_COLLECTIVES
     return sorted(name for name in left if not movement.is_move(name))
 
 
 def left_on_complex_numbers():
     z, left = np.complex64(1), set()
-    for name in movement.ELEMENTWISE & _PRIMITIVES:
+    for name in movement.ELEMENTWISE & PRIMITIVES:
         for operands in [z], [z, z]:
             try:
                 jaxpr = jax.make_jaxpr(getattr(lax, name))(*operands)

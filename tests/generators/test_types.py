@@ -82,14 +82,13 @@ def test_windows_rims_and_gradients(dtype, generator):
 
     def plain(x, w):
         wide = jnp.result_type(x.dtype, np.float32)
-        at = lambda i, j: jnp.roll(x.astype(wide), (-i, -j), (0, 1))
-        near = sum(at(i - 1, j - 1) * w[i, j].astype(wide) for i, j in np.ndindex(3, 3))
-        return near + sum(at(i - 4, j - 4) for i, j in np.ndindex(9, 9)) / 81
+        i, j, down, right = np.ix_(range(14), range(21), range(-4, 5), range(-4, 5))
+        windows = x.astype(wide)[(i + down) % 14, (j + right) % 21]
+        return (windows[..., 3:6, 3:6] * w.astype(wide)).sum((2, 3)) + windows.mean((2, 3))
 
     def with_gradients(f):
-        return f(x, weights), *jax.grad(lambda *xs: (f(*xs).real * x.real).sum(), (0, 1))(
-            x, weights
-        )
+        slopes = jax.grad(lambda *xs: (f(*xs).real * x.real).sum(), (0, 1))
+        return jax.jit(lambda *xs: (f(*xs), *slopes(*xs)))(x, weights)
 
     for got, expected in zip(with_gradients(ours), with_gradients(plain)):
         assert got.dtype == dtype

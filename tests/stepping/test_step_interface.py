@@ -67,7 +67,7 @@ def test_python_numbers_take_the_type_that_the_step_gives():
 def test_random_keys_are_carried():
     def step(state):
         key, draw = jax.random.split(state[1])
-        return SHIFT(state[0]) + jax.random.normal(draw, U.shape), key
+        return SHIFT(state[0]) + jax.random.uniform(draw, U.shape), key
 
     state = expected = U, jax.random.key(0)
     for _ in range(5):
