@@ -143,3 +143,9 @@ def test_sines_of_half_turns_are_exact_at_their_zeros():
     np.testing.assert_allclose(
         got, [scipy.special.sindg(angles), scipy.special.cosdg(angles)], 3e-7
     )
+
+
+def test_a_branch_for_each_platform(generator):
+    choose = lambda x: lax.platform_dependent(x, cpu=jnp.negative, default=jnp.square)
+    got = in_kernel(choose, generator)(np.float32([3]))
+    assert got.tolist() == [-3 if generator == "llvm" else 9]

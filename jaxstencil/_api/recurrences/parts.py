@@ -1,4 +1,4 @@
-"""Complex numbers as pairs of real ones, which is what the code generators can vectorise."""
+"""Complex numbers as pairs of real ones, so that a real coefficient takes half the products."""
 
 from __future__ import annotations
 

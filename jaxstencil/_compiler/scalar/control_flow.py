@@ -52,10 +52,12 @@ def _cond(
 
 
 def _platform_index(s: Scalarizer, step: Step, *, platforms: Any) -> Nodes:
-    """The default branch, which is the one that is written in plain operations."""
-    if None not in platforms:
-        raise Unsupported("it has a branch for each platform, and no default")
-    return s.constants(platforms.index(None), step.avals[0])
+    """Each branch has some platforms, or None if it is the default."""
+    own = "cpu" if s.backend == "llvm" else "cuda"
+    found = [k for k, names in enumerate(platforms) if names is None or own in names]
+    if not found:
+        raise Unsupported(f"it has a branch for each platform, and none for {own}")
+    return s.constants(found[0], step.avals[0])
 
 
 def _branches(s: Scalarizer, which: Node, branches: Any, operands: Sequence[Nodes]) -> State:
