@@ -24,7 +24,7 @@ hypothesis.settings.register_profile(
     "long", hypothesis.settings.get_profile("quick"), derandomize=False, max_examples=500
 )
 hypothesis.settings.register_profile(
-    "few", hypothesis.settings.get_profile("quick"), max_examples=4
+    "few", hypothesis.settings.get_profile("quick"), max_examples=10
 )
 hypothesis.settings.load_profile("quick")
 
