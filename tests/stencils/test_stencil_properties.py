@@ -98,7 +98,8 @@ def problems(draw):
 
 
 def examples(share):
-    return hypothesis.settings(max_examples=int(share * hypothesis.settings().max_examples))
+    count = int(share * hypothesis.settings().max_examples)
+    return hypothesis.settings(max_examples=max(count, 1))
 
 
 def inner(xs, ys):
