@@ -81,10 +81,9 @@ class Looper:
         return found
 
     def _is_small(self, value: Value) -> bool:
-        most = self.most_unrolled if self.varied[value] else min(self.most_unrolled, MOST_UNROLLED)
         size = getattr(value.aval, "size", 0)
         is_table = size > MOST_UNROLLED and not self.varied[whole_of(value)]
-        return size <= most and not is_table
+        return size <= self.most_unrolled and not is_table
 
     def _noted(self, nodes: Nodes, value: Value) -> Nodes:
         assert self.s.shared is not None
