@@ -1,4 +1,4 @@
-"""Fast, differentiable stencils, strided views, ring buffers, masked loops and recurrences."""
+"""Fast, differentiable stencils, sweeps, views, ring buffers, masked loops and recurrences."""
 
 from jaxstencil import extend, lowering, ndimage, primitives, rolling, signal
 from jaxstencil._api.masks import cond, masked, masked_while, piecewise, switch, vmap
@@ -8,6 +8,7 @@ from jaxstencil._api.rings import Ring, RingBuffer, Sample, ring_extend, ring_in
 from jaxstencil._api.stencils.boundary import Dirichlet, Neumann
 from jaxstencil._api.stencils.sharding import shard
 from jaxstencil._api.stencils.stencil import stencil
+from jaxstencil._api.stencils.sweep import sweep
 from jaxstencil._api.stepping import explain_steps, iterate, scan
 from jaxstencil._api.views import (
     as_strided,
@@ -50,6 +51,7 @@ __all__ = [
     "stencil",
     "strided_add",
     "strided_set",
+    "sweep",
     "switch",
     "vmap",
 ]

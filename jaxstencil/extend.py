@@ -15,6 +15,7 @@ from jaxstencil.primitives import (
     ring_insert_p,
     scan_along_axis_p,
     stencil_p,
+    sweep_p,
 )
 
 __all__ = [
@@ -30,4 +31,5 @@ __all__ = [
     "ring_insert_p",
     "scan_along_axis_p",
     "stencil_p",
+    "sweep_p",
 ]

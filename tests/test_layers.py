@@ -19,7 +19,7 @@ LAYERS = [
     "_compiler",
     "lowering.registry",
     "lowering.chunks lowering.copy_nest lowering.offsets lowering.rolling_integers",
-    "lowering.storage",
+    "lowering.fronts lowering.storage",
     "lowering.xla",
     "lowering.surround",
     "lowering.lifted",

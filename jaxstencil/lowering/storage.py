@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from jaxstencil._ir.graph import Step, Value
 from jaxstencil._ir.kernel import Kernel
 from jaxstencil._ir.kernel_view import on_kernel
 from jaxstencil._ir.recurrence import Recurrence
+from jaxstencil._ir.sweep import Sweep
 
 Rule = Callable[..., list[Any]]
 
@@ -46,6 +48,22 @@ def on_plain_recurrence(rule: Rule) -> Rule:
             return rule(*arrays, recurrence=recurrence, **params)
         run = functools.partial(rule, recurrence=code.of_recurrence(recurrence), **params)
         return on_stored(run, arrays, recurrence.results)
+
+    return lower
+
+
+def on_plain_sweep(rule: Rule) -> Rule:
+    def plain(sweep: Sweep, kernel: Kernel, params: Any, *arrays: Any) -> list[Any]:
+        sweep = dataclasses.replace(sweep, kernel=kernel)
+        kernel = with_tables_whole(kernel, sweep.operands(arrays))
+        return rule(*arrays, sweep=dataclasses.replace(sweep, kernel=kernel), **params)
+
+    @functools.wraps(rule)
+    def lower(*arrays: Any, sweep: Sweep, **params: Any) -> list[Any]:
+        if not code.is_needed(sweep.kernel.body):
+            return plain(sweep, sweep.kernel, params, *arrays)
+        run = functools.partial(plain, sweep, code.of_kernel(sweep.kernel), params)
+        return on_stored(run, arrays, sweep.results)
 
     return lower
 

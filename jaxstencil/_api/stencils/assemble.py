@@ -49,16 +49,24 @@ _CONVERT = "Convert the array first, with `astype`"
 
 
 def assemble(
-    captured: Captured, geometry: Geometry, options: Options, out: Sequence[Any] | None
-) -> tuple[Kernel, list[Any]]:
-    """The kernel, and the arrays to apply it to. `out` has an array for each result."""
+    captured: Captured,
+    geometry: Geometry,
+    options: Options,
+    out: Sequence[Any] | None,
+    dtypes: Sequence[Any] | None = None,
+) -> tuple[Kernel, dict[int, Any]]:
+    """The kernel, and the arrays to apply it to. A window's array is under the window's number.
+
+    `out` has an array for each result, and `dtypes` the type that each is cast to.
+    """
+    dtypes = dtypes or [options.dtype or value.aval.dtype for value in captured.body]
     assembler = _Assembler(captured, geometry, options, out)
-    body = trace_body(assembler.operands, assembler.everywhere)
+    body = trace_body(assembler.operands, functools.partial(assembler.everywhere, dtypes))
     if geometry.rims:
         body = trace_body(assembler.operands, functools.partial(assembler.with_rims, body))
     kernel, used = make_kernel(geometry.shape, assembler.extensions, body)
     arrays = [assembler.operands[i] for i in used]
-    return with_near_taps(_without_idle_rules(kernel, arrays), arrays), arrays
+    return with_near_taps(_without_idle_rules(kernel, arrays), arrays), dict(zip(used, arrays))
 
 
 def _without_idle_rules(kernel: Kernel, arrays: Sequence[Any]) -> Kernel:
@@ -89,7 +97,7 @@ class _Assembler:
         self._added: dict[Any, int] = {}
         self._callers_trace = compat.current_trace()
 
-    def everywhere(self, read: Reader) -> list[Any]:
+    def everywhere(self, dtypes: Sequence[Any], read: Reader) -> list[Any]:
         """The body, for a cell that is computed."""
 
         def leaf(value: Value) -> Any:
@@ -100,7 +108,6 @@ class _Assembler:
         results = graph.evaluate(
             self.captured.body, leaf, constant=lambda value: self._whole(read, value.constant)
         )
-        dtypes = [self.options.dtype or value.aval.dtype for value in self.captured.body]
         results = [_cast(result, dtype) for result, dtype in zip(results, dtypes)]
         if self.out is not None:
             results = [_cast(result, array.dtype) for result, array in zip(results, self.out)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxstencil._api.stencils import boundary as boundaries
 from jaxstencil._api.stencils.boundary import Sides
@@ -58,6 +58,18 @@ class Geometry:
                     yield (*rest[:axis], slab, *rest[axis + 1 :])
             rest[axis] = slice(start, max(start, stop))
         yield tuple(rest)
+
+    def uncropped(self, shape: Sequence[int]) -> tuple[Geometry, tuple[slice, ...]]:
+        """With the cells that "valid" drops kept instead, and the index that drops them."""
+        box = tuple(slice(start, start + size) for start, size in zip(self.origins, self.shape))
+        everyone = frozenset(range(len(self.rules)))
+        rims = [
+            Rim(axis, kept.start, kept.stop, everyone, frozenset())
+            for axis, kept in enumerate(box)
+            if self.shape[axis] != shape[axis]
+        ]
+        origins = (0,) * len(shape)
+        return Geometry(tuple(shape), origins, self.strides, self.rims + rims, self.rules), box
 
 
 def lay_out(captured: Captured, options: Options) -> Geometry:

@@ -33,6 +33,7 @@ class Options:
     dtype: np.dtype | None
     backend: str
     channels: str | None = None
+    reverse: bool | tuple[bool, ...] = False
 
     @classmethod
     def checked(

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import sys
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import jax
 import numpy as np
 
-from jaxstencil._api.arguments.convert import as_array_if_data, as_wide_array, is_data, is_ready
-from jaxstencil._api.arguments.static import Static, unwrap_static, wrap_static
+from jaxstencil._api.arguments.convert import is_data
+from jaxstencil._api.arguments.static import Static, unwrap_static
 from jaxstencil._api.programs.fuse import fuse
 from jaxstencil._api.stencils import sharding
 from jaxstencil._api.stencils.assemble import assemble
-from jaxstencil._api.stencils.capture import Captured, capture, to_front
+from jaxstencil._api.stencils.capture import Captured, to_front
+from jaxstencil._api.stencils.decorated import Decorated
 from jaxstencil._api.stencils.explain import explanation
-from jaxstencil._api.stencils.fields import Parameters, find_fields
 from jaxstencil._api.stencils.geometry import Geometry, lay_out
 from jaxstencil._api.stencils.hoist import Halo
 from jaxstencil._api.stencils.options import DefaultZero, Options
@@ -86,35 +83,12 @@ class _Plan:
     operands: list[Any]
 
 
-class Stencil:
+class Stencil(Decorated):
     """A decorated kernel. Calling it applies the kernel at every cell."""
-
-    def __init__(self, fun: Callable[..., Any], options: Options):
-        if not callable(fun):
-            raise TypeError(f"stencil takes a function, got {fun!r}. Options go by keyword.")
-        functools.update_wrapper(self, fun, updated=())
-        self._fun, self._options = fun, options
-        self._parameters = Parameters.of(fun)
-        if unknown := set(options.standard_indexing) - self._parameters.names:
-            raise ValueError(
-                f"standard_indexing names {sorted(unknown)}, but the kernel's arguments are "
-                f"{sorted(self._parameters.names)}."
-            )
-
-        def on_arrays(*args: Any) -> Any:
-            return self._apply(args, {}, None)[0]
-
-        def on_anything(call: Any) -> Any:
-            return self._apply(*unwrap_static(call))
-
-        on_arrays.__name__ = on_anything.__name__ = getattr(fun, "__name__", "stencil")
-        self._on_arrays, self._on_anything = jax.jit(on_arrays), jax.jit(on_anything)
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """`out` supplies the cells that "skip" skips. A NumPy `out` is also written to."""
-        if out is None and not kwargs and all(map(_is_plainly_traced, args)):
-            return self._on_arrays(*args)
-        result, geometry = self._on_anything(self._wrapped_call(args, kwargs, out))
+        result, geometry = self._call(args, kwargs, out)
         if out is not None:
             uses_out = isinstance(self._options.cval, DefaultZero)
             leading = (...,) * (self._options.channels == "first")
@@ -134,38 +108,6 @@ class Stencil:
             args,
             kwargs,
         )
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __reduce__(self) -> Any:
-        # A decorated function has lost its name to this object, so it cannot be pickled itself.
-        # Functions in __main__ are left to picklers that send them by value.
-        name = getattr(self, "__qualname__", "")
-        found = functools.reduce(
-            lambda scope, part: getattr(scope, part, None),
-            name.split("."),
-            sys.modules.get(self.__module__),
-        )
-        if found is self and self.__module__ != "__main__":
-            return name
-        return Stencil, (self._fun, self._options)
-
-    def __repr__(self) -> str:
-        return f"<stencil {getattr(self, '__qualname__', self._fun)}>"
-
-    def _wrapped_call(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Any:
-        # A tuple of numbers is data in first place, and a group of scalars anywhere else.
-        args = [
-            as_array_if_data(x, self._parameters.name(i), list if i else (list, tuple, range))
-            for i, x in enumerate(args)
-        ]
-        kwargs = {name: as_array_if_data(x, name) for name, x in kwargs.items()}
-        if out is not None:
-            # Wide integers pass, since an `out` from `np.empty` may hold anything.
-            converted = lambda x: as_wide_array(x, "out") if is_data(x) else x
-            out = jax.tree.map(converted, out, is_leaf=is_data)
-        return wrap_static((args, kwargs, out))
 
     def _inspect(self, view: Callable[[_Plan], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         def traced(call: Any) -> Any:
@@ -192,18 +134,11 @@ class Stencil:
     def _plan(self, args: Any, kwargs: dict[str, Any], out: Any) -> _Plan:
         options = self._options
         registry.check_backend_name(stencil_p, options.backend)
-        fields, replace = find_fields(args, self._parameters, options.standard_indexing)
-        # With jit disabled, NumPy arrays arrive as they are.
-        fields = [dataclasses.replace(f, array=jax.numpy.asarray(f.array)) for f in fields]
-        call = lambda fun, windows: fun(*replace(windows), **kwargs)
-        captured = capture(self._fun, call, fields, options)
+        captured = self._captured(args, kwargs)
         geometry = lay_out(captured, options)
         outs = None if out is None else _checked_out(out, captured, geometry, options)
-        return _Plan(captured, geometry, *assemble(captured, geometry, options, outs))
-
-
-def _is_plainly_traced(argument: Any) -> bool:
-    return is_ready(argument) or isinstance(argument, float)
+        kernel, operands = assemble(captured, geometry, options, outs)
+        return _Plan(captured, geometry, kernel, list(operands.values()))
 
 
 def _checked_out(out: Any, captured: Captured, geometry: Geometry, options: Options) -> list[Any]:

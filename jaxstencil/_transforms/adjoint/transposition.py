@@ -66,7 +66,7 @@ def transpose(
     """
     arrays = [*operands, *cotangents]
     extensions = [*kernel.extensions, *((ZERO_FILL,) * len(kept) for kept in kernel.kept)]
-    tap_cotangents = _transposed_body(kernel, arrays, linear)
+    tap_cotangents = transposed_body(kernel, arrays, linear)
     groups = collections.defaultdict(list)
     for operand in sorted({tap.operand for tap in tap_cotangents}):
         groups[_ranges(kernel, operands, operand)].append(operand)
@@ -90,7 +90,7 @@ def transpose(
     }
 
 
-def _transposed_body(
+def transposed_body(
     kernel: Kernel, arrays: Sequence[Any], linear: Sequence[int]
 ) -> dict[Tap, Value]:
     """The cotangent of each tap on a linear operand, at one cell."""

@@ -1,4 +1,4 @@
-"""A stencil as native code: a small one in a sweep over the arrays, and any other in tiles."""
+"""A stencil as native code: a small one in one pass over the arrays, and any other in tiles."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from jaxstencil._compiler.windows.split import in_passes
 from jaxstencil._ir.kernel import Kernel, Tap
 from jaxstencil._ir.program import in_order
 from jaxstencil.lowering import registry
-from jaxstencil.lowering.llvm import sweep
+from jaxstencil.lowering.llvm.one_pass import emit as one_pass
 from jaxstencil.lowering.llvm.order.select import select
 from jaxstencil.lowering.llvm.tiles import chain, emit, layout
 from jaxstencil.lowering.storage import on_plain_kernel
@@ -32,22 +32,22 @@ def _run(passes: Sequence[Pass], arrays: Sequence[Any]) -> list[Any]:
     last = stages.stages[-1]
     if (count := _sums(last)) > _MOST_SUMS:
         registry.prefer_another(f"XLA compiles these {count} sums over the cells far sooner")
-    if len(passes) == 1 and _suits_sweep(last):
-        return sweep.run(last.kernel, [arrays[i] for i in passes[0].operands], last.scalar)
+    if len(passes) == 1 and _suits_one_pass(last):
+        return one_pass.run(last.kernel, [arrays[i] for i in passes[0].operands], last.scalar)
     try:
         return emit.run(stages, layout.Layout(stages))
     except layout.TooSparse:
         if len(passes) > 1:
             return one_by_one(_alone)(passes, arrays)
     operands = [arrays[i] for i in passes[0].operands]
-    return sweep.run(last.kernel, operands, scalarize_kernel(last.kernel, operands, "llvm"))
+    return one_pass.run(last.kernel, operands, scalarize_kernel(last.kernel, operands, "llvm"))
 
 
 def _alone(kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
     return Passes(arrays, kernel.extensions, _run).only(kernel)
 
 
-def _suits_sweep(stage: chain.Stage) -> bool:
+def _suits_one_pass(stage: chain.Stage) -> bool:
     writes = stage.scalar.writes
     taps = [x for x in points_of(writes) if isinstance(x.read, Tap) and x.read.spans]
     has_loops = any(node.op == "fold" for node in in_order(writes))

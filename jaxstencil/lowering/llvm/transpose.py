@@ -28,7 +28,7 @@ class Tile:
         code, lanes = self.rows.code, self.lanes
         with code.loop(0, self._whole(), lanes) as k:
             rows = [(self.rows + k + i * self.row_stride).load(lanes) for i in range(lanes)]
-            for i, column in enumerate(_transposed(code, rows)):
+            for i, column in enumerate(transposed(code, rows)):
                 (self.columns + (k + i) * self.pitch).store(column)
         with code.loop(self._whole(), self.length) as k:
             (self.columns + k * self.pitch).store((self.rows + k).load(lanes, step=self.row_stride))
@@ -37,7 +37,7 @@ class Tile:
         code, lanes = self.rows.code, self.lanes
         with code.loop(0, self._whole(), lanes) as k:
             columns = [(self.columns + (k + i) * self.pitch).load(lanes) for i in range(lanes)]
-            for i, row in enumerate(_transposed(code, columns)):
+            for i, row in enumerate(transposed(code, columns)):
                 (self.rows + k + i * self.row_stride).store(row)
         with code.loop(self._whole(), self.length) as k:
             (self.rows + k).store((self.columns + k * self.pitch).load(lanes), step=self.row_stride)
@@ -46,7 +46,7 @@ class Tile:
         return self.length & -self.lanes
 
 
-def _transposed(code: Code, rows: Sequence[Any]) -> list[Any]:
+def transposed(code: Code, rows: Sequence[Any]) -> list[Any]:
     """Each round swaps the off-diagonal quarters of ever smaller squares."""
     rows, size = list(rows), len(rows)
     half = size // 2

@@ -41,7 +41,7 @@ _BOUNDED = _LIGHT | movement.names(
     reduce_precision reduce_prod reduce_sum reduce_window_max reduce_window_min reduce_window_sum
     reduce_xor reshard rolling scan scan_along_axis scatter scatter-add scatter-max scatter-min
     scatter-mul scatter-sub select_and_scatter_add sharding_constraint sort stencil strided_add
-    strided_set threefry2x32 top_k triangular_solve tridiagonal_solve"""
+    strided_set sweep threefry2x32 top_k triangular_solve tridiagonal_solve"""
 )
 _MOST_UNSKIPPED = 16
 

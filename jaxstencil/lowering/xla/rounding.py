@@ -40,6 +40,23 @@ def steadied(outputs: Sequence[Value], apply: Apply = graph.bind_step) -> Apply:
     return lambda step, arguments: _steady(step, arguments, apply, rounds=step in behind)
 
 
+def unfused(outputs: Sequence[Value], zero: Any) -> Apply:
+    """Steadied, and with every product rounded, for the body of a loop."""
+    return steadied(outputs, functools.partial(_with_rounded_products, zero))
+
+
+def _with_rounded_products(zero: Any, step: Step, arguments: Sequence[Any]) -> Any:
+    """XLA fuses some products into sums, and which ones can change with the length of the loop.
+
+    It cannot once their bits have passed through an XOR with a `zero` that it does not know.
+    """
+    results = graph.bind_step(step, arguments)
+    if step.name not in _PRODUCTS - {"div"} or (dtype := results[0].dtype) not in ("f4", "f8"):
+        return results
+    bits = lax.bitcast_convert_type(results[0], f"int{8 * dtype.itemsize}")
+    return [lax.bitcast_convert_type(bits ^ zero.astype(bits.dtype), dtype)]
+
+
 def needs_steadying(eqn: core.JaxprEqn) -> bool:
     return _compares_floats(eqn) or _divides_floats(eqn)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +12,7 @@ from jax import lax
 
 from jaxstencil._ir import graph
 from jaxstencil._ir.recurrence import Layout, Recurrence, lane_sharding, spread
-from jaxstencil.lowering.xla.rounding import steadied
-
-_PRODUCTS = {"mul", "square", "integer_pow"}
+from jaxstencil.lowering.xla.rounding import unfused
 
 
 def lower(*arrays: Any, recurrence: Recurrence) -> list[Any]:
@@ -81,7 +78,7 @@ def _batched_step(
     """The step for all lanes, of operands that have lost their time axis."""
 
     def step(items: Sequence[Any]) -> list[Any]:
-        apply = steadied(recurrence.body, functools.partial(_with_rounded_products, zero))
+        apply = unfused(recurrence.body, zero)
         return graph.evaluate(recurrence.body, lambda value: items[value.label], apply=apply)
 
     lane_axes = recurrence.domain.lane_axes
@@ -90,15 +87,3 @@ def _batched_step(
         dims = [axes.index(axis) if axis in axes else None for axes in remaining]
         step = jax.vmap(step, (dims,), axis_size=recurrence.domain.shape[axis])
     return step
-
-
-def _with_rounded_products(zero: Any, step: graph.Step, arguments: Sequence[Any]) -> Any:
-    """XLA fuses some products into sums, and which ones can change with the length of the loop.
-
-    It cannot once their bits have passed through an XOR with a `zero` that it does not know.
-    """
-    results = graph.bind_step(step, arguments)
-    if step.name not in _PRODUCTS or (dtype := results[0].dtype) not in (np.float32, np.float64):
-        return results
-    bits = lax.bitcast_convert_type(results[0], f"int{8 * dtype.itemsize}")
-    return [lax.bitcast_convert_type(bits ^ zero.astype(bits.dtype), dtype)]

@@ -131,7 +131,7 @@ def _by_tiles(kernel: Kernel, arrays: Sequence[Any], cells: int) -> list[Any]:
         # The last tile along an axis is moved back to fit, and so overlaps the one before.
         starts = [jnp.minimum(w, size - t) for w, size, t in zip(wanted, kernel.shape, tile)]
         indices = [start + jnp.arange(extent) for start, extent in zip(starts, tile)]
-        values = {read: _gathered(kernel, read, arrays, indices) for read in kernel.reads}
+        values = {read: gathered(kernel, read, arrays, indices) for read in kernel.reads}
         fresh = jnp.ones(tile, bool)
         for index, first in zip(jnp.ix_(*indices), wanted):
             fresh &= index >= first
@@ -150,7 +150,8 @@ def _by_tiles(kernel: Kernel, arrays: Sequence[Any], cells: int) -> list[Any]:
     return lax.fori_loop(0, math.prod(counts), add_tile, zeros)
 
 
-def _gathered(kernel: Kernel, read: Read, arrays: Sequence[Any], cells: Sequence[Any]) -> Any:
+def gathered(kernel: Kernel, read: Read, arrays: Sequence[Any], cells: Sequence[Any]) -> Any:
+    """The read at every cell of a box, given its indices along each axis."""
     if not isinstance(read, Tap):
         return _index_read(read, cells[read.spans[0].axis])
     array, rank = arrays[read.operand], len(box_shape(read)) + len(read.spans)

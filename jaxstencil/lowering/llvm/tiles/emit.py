@@ -13,7 +13,7 @@ from jaxstencil.lowering import registry
 from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.invariants import Invariants
 from jaxstencil.lowering.llvm.native import Task
-from jaxstencil.lowering.llvm.sweep_results import Results
+from jaxstencil.lowering.llvm.one_pass.results import Results
 from jaxstencil.lowering.llvm.tiles import copies, vectors
 from jaxstencil.lowering.llvm.tiles.chain import Chain, Stage
 from jaxstencil.lowering.llvm.tiles.layout import Buffer, Layout
@@ -28,7 +28,7 @@ def run(chain: Chain, layout: Layout) -> list[Any]:
         for stage in layout.regions
     }
     scratch_bytes = round_up(sum(x.scratch_bytes for x in invariants.values()), 64)
-    kernel, sweep = chain.stages[-1].kernel, layout.sweep
+    kernel, plan = chain.stages[-1].kernel, layout.plan
 
     def emit_task(task: Task) -> None:
         code, given = task.code, dict(zip(chain.given, task.operands))
@@ -40,18 +40,18 @@ def run(chain: Chain, layout: Layout) -> list[Any]:
             each.store(scratch, lambda x, at=operands: at[x.read.operand] + x.element)  # type: ignore[misc]
             known[stage] = each.loads(scratch, layout.lanes[stage])
             scratch += each.scratch_bytes
-        results = Results(task, kernel, sweep, scratch)
-        with code.loop(*task.share(math.prod(layout.counts.values()), sweep.tasks)) as number:
+        results = Results(task, kernel, plan, scratch)
+        with code.loop(*task.share(math.prod(layout.counts.values()), plan.tasks)) as number:
             place = zip(layout.shape, code.unravel(number, list(layout.counts.values())))
             first = {axis: index * layout.tile[axis] for axis, index in place}
             cells = {a: (layout.shape[a] - i).min(layout.tile[a]) for a, i in first.items()}
-            _sweep(Tile(layout, task.scratch, given, task.results, first, cells), known, results)
+            _go_down(Tile(layout, task.scratch, given, task.results, first, cells), known, results)
 
     arrays = [chain.arrays[i] for i in chain.given]
-    return Results.call(emit_task, kernel, sweep, arrays, layout.scratch_bytes + scratch_bytes)
+    return Results.call(emit_task, kernel, plan, arrays, layout.scratch_bytes + scratch_bytes)
 
 
-def _sweep(tile: Tile, known: Mapping[Stage, Mapping[Node, Any]], results: Results) -> None:
+def _go_down(tile: Tile, known: Mapping[Stage, Mapping[Node, Any]], results: Results) -> None:
     layout, copied = tile.layout, set[Buffer]()
 
     def copy(buffers: Iterable[Buffer], top: Int | None) -> None:

@@ -12,8 +12,8 @@ import numpy as np
 from jaxstencil._base.sizes import ceil_div, round_up
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._ir.kernel import Extension, Span, Tap, box_shape
-from jaxstencil.lowering.llvm import host, sweep_schedule
-from jaxstencil.lowering.llvm.sweep_schedule import Sweep
+from jaxstencil.lowering.llvm import host
+from jaxstencil.lowering.llvm.one_pass.schedule import direction, task_count
 from jaxstencil.lowering.llvm.tiles.chain import Chain, Stage
 
 # In vector operations: starting a row of a stage, and a row of an array in main memory.
@@ -76,7 +76,7 @@ class Layout:
             stage: host.target().vector_bits // (8 * stage.widest_bytes) for stage in chain.stages
         }
         kernels = [(x.kernel, [chain.arrays[i] for i in x.operands]) for x in chain.stages]
-        self.axis, merged = sweep_schedule.direction(kernels, host.target().lanes([]))
+        self.axis, merged = direction(kernels, host.target().lanes([]))
         self.channels = math.prod(last.kernel.shape[axis] for axis in merged)
         self.shape = {a: size for a, size in enumerate(last.kernel.shape) if a not in merged}
         self.regions: dict[Stage, dict[int, Reach]] = {}
@@ -90,15 +90,15 @@ class Layout:
         self.counts = {a: ceil_div(size, self.tile[a]) for a, size in self.shape.items()}
         self.scratch_bytes = self._place(self.tile)
         tiles, lanes = math.prod(self.counts.values()), self.lanes[last]
-        tasks = sweep_schedule.task_count(last.kernel, 16 * self._work(self.tile) * tiles, tiles)
+        tasks = task_count(last.kernel, 16 * self._work(self.tile) * tiles, tiles)
         row, piece = (x[self.axis] * self.channels for x in (self.shape, self.tile))
-        self.sweep = Sweep(
+        self.plan = Schedule(
             lanes, self.axis, merged, self.channels, row, piece, self.counts[self.axis], tasks
         )
 
     def __str__(self) -> str:
         passes = f"{len(self.regions)} passes over " if len(self.regions) > 1 else ""
-        return f"{passes}tiles of {tuple(self.tile.values())}, {self.sweep}"
+        return f"{passes}tiles of {tuple(self.tile.values())}, {self.plan}"
 
     def buffers_read(self, stage: Stage) -> list[Buffer]:
         return list(dict.fromkeys(self.reads[stage, tap] for tap in stage.taps))

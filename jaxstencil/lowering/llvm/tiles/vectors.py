@@ -12,8 +12,8 @@ from jaxstencil._ir.program import Counter, Node, Place
 from jaxstencil.lowering.llvm.builder import I32, Int
 from jaxstencil.lowering.llvm.emit import emit, emit_together
 from jaxstencil.lowering.llvm.memory import Memory
-from jaxstencil.lowering.llvm.sweep import index_read
-from jaxstencil.lowering.llvm.sweep_results import Results
+from jaxstencil.lowering.llvm.one_pass.emit import index_read
+from jaxstencil.lowering.llvm.one_pass.results import Results
 from jaxstencil.lowering.llvm.tiles.chain import Stage
 from jaxstencil.lowering.llvm.tiles.copies import fetch_ahead
 from jaxstencil.lowering.llvm.tiles.tile import Tile
@@ -141,8 +141,8 @@ class _Vector:
             return code.splat(code.trunc(code.int(self._at(label)).value, I32), lanes)
         read, (*offsets, element) = label.read, map(self._at, label.places)
         if not isinstance(read, Tap):
-            sweep = dataclasses.replace(layout.sweep, lanes=lanes)
-            return index_read(sweep, read, offsets[0], self._lowered(self.cell), self.element)
+            plan = dataclasses.replace(layout.plan, lanes=lanes)
+            return index_read(plan, read, offsets[0], self._lowered(self.cell), self.element)
         if not read.spans:
             return (self._address(label) + element).load(lanes, step=0)
         buffer, region = layout.reads[self.stage, read], layout.regions[self.stage]

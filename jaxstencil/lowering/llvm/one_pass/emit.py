@@ -24,19 +24,19 @@ from jaxstencil.lowering.llvm.builder import I32, Int
 from jaxstencil.lowering.llvm.emit import check_size, emit
 from jaxstencil.lowering.llvm.invariants import Invariants
 from jaxstencil.lowering.llvm.memory import Memory
-from jaxstencil.lowering.llvm.sweep_results import Results
-from jaxstencil.lowering.llvm.sweep_schedule import Sweep, schedule
+from jaxstencil.lowering.llvm.one_pass.results import Results
+from jaxstencil.lowering.llvm.one_pass.schedule import Schedule, schedule
 
 
 def run(kernel: Kernel, arrays: Sequence[Any], scalar: ScalarKernel) -> list[Any]:
     check_size(scalar.writes)
     arrays = [*arrays, *scalar.shared]
-    sweep = schedule(kernel, arrays, check_size(scalar.interior_writes))
-    registry.note(sweep)
+    plan = schedule(kernel, arrays, check_size(scalar.interior_writes))
+    registry.note(plan)
     nodes = scalar.writes + scalar.interior_writes
     invariants = Invariants.of(nodes, lambda point: not point.read.spans)
-    emit_task = lambda task: _emit_task(task, kernel, arrays, scalar, sweep, invariants)
-    return Results.call(emit_task, kernel, sweep, arrays, invariants.scratch_bytes)
+    emit_task = lambda task: _emit_task(task, kernel, arrays, scalar, plan, invariants)
+    return Results.call(emit_task, kernel, plan, arrays, invariants.scratch_bytes)
 
 
 def _emit_task(
@@ -44,22 +44,22 @@ def _emit_task(
     kernel: Kernel,
     arrays: Sequence[Any],
     scalar: ScalarKernel,
-    sweep: Sweep,
+    plan: Schedule,
     invariants: Invariants,
 ) -> None:
-    code, lanes = task.code, sweep.lanes
+    code, lanes = task.code, plan.lanes
     address = lambda point: task.operands[point.read.operand] + point.element
     known = invariants.emit(task.scratch, lanes, address)
-    results = Results(task, kernel, sweep, task.scratch + invariants.scratch_bytes)
-    counts = [1 if axis in sweep.merged else size for axis, size in enumerate(kernel.shape)]
-    counts[sweep.axis] = sweep.pieces
+    results = Results(task, kernel, plan, task.scratch + invariants.scratch_bytes)
+    counts = [1 if axis in plan.merged else size for axis, size in enumerate(kernel.shape)]
+    counts[plan.axis] = plan.pieces
 
-    with code.loop(*task.share(math.prod(counts), sweep.tasks)) as unit:
+    with code.loop(*task.share(math.prod(counts), plan.tasks)) as unit:
         cell = dict(enumerate(code.unravel(unit, counts)))
-        start = cell.pop(sweep.axis) * sweep.piece_length
-        stop = (start + sweep.piece_length).min(sweep.row_length)
-        cell = {axis: index for axis, index in cell.items() if axis not in sweep.merged}
-        row = _Row(task, kernel, arrays, sweep, cell)
+        start = cell.pop(plan.axis) * plan.piece_length
+        stop = (start + plan.piece_length).min(plan.row_length)
+        cell = {axis: index for axis, index in cell.items() if axis not in plan.merged}
+        row = _Row(task, kernel, arrays, plan, cell)
 
         def vector(writes: Sequence[Node], x: Int, mask: Int | None) -> None:
             with results.writing(row.cell, x, mask) as write:
@@ -76,7 +76,7 @@ def _emit_task(
                     ),
                 )
 
-        fast_start, fast_stop = _interior_vectors(scalar.interior, sweep, row.cell, start, stop)
+        fast_start, fast_stop = _interior_vectors(scalar.interior, plan, row.cell, start, stop)
         position = code.variable(start)
         with code.forever() as leave_unless:
             if fast_start is not None:
@@ -92,11 +92,11 @@ def _emit_task(
 
 
 def _interior_vectors(
-    interior: Sequence[tuple[int, int]], sweep: Sweep, cell: dict[int, Int], start: Int, stop: Int
+    interior: Sequence[tuple[int, int]], plan: Schedule, cell: dict[int, Int], start: Int, stop: Int
 ) -> tuple[Any, Any]:
     """The range of a piece that whole interior vectors cover, or Nones if no row has any."""
-    low, high = (end * sweep.channels for end in interior[sweep.axis])
-    low, high = round_up(low, sweep.lanes), high // sweep.lanes * sweep.lanes
+    low, high = (end * plan.channels for end in interior[plan.axis])
+    low, high = round_up(low, plan.lanes), high // plan.lanes * plan.lanes
     if low >= high or any(begin >= end for begin, end in interior):
         return None, None
     first = start.max(low)
@@ -107,22 +107,22 @@ def _interior_vectors(
 
 
 def index_read(
-    sweep: Sweep, read: Position | Within, start: Any, cell: dict[int, Int], x: Int
+    plan: Schedule, read: Position | Within, start: Any, cell: dict[int, Int], x: Int
 ) -> Any:
     """For the vector at `x` in a row, with `start` in place of that of the read's span."""
-    (span,), code, lanes = read.spans, x.code, sweep.lanes
-    if span.axis != sweep.axis:
+    (span,), code, lanes = read.spans, x.code, plan.lanes
+    if span.axis != plan.axis:
         index = cell[span.axis] * span.stride + start
         if isinstance(read, Position):
             return code.splat(code.trunc(index.value, I32), lanes)
         return code.splat(((index >= read.low) & (index < read.high)).value, lanes)
     if isinstance(read, Position):
-        indices = (x + code.lane_numbers(lanes)) // sweep.channels * span.stride + start
+        indices = (x + code.lane_numbers(lanes)) // plan.channels * span.stride + start
         return code.trunc(indices.value, ir.VectorType(I32, lanes))
 
     def first_at(end: int) -> Int:
         """The first element of the row whose index is at least `end`."""
-        return (code.int(end - start).max(0) + (span.stride - 1)) // span.stride * sweep.channels
+        return (code.int(end - start).max(0) + (span.stride - 1)) // span.stride * plan.channels
 
     return code.lanes_between(first_at(read.low) - x, first_at(read.high) - x, lanes).value
 
@@ -134,7 +134,7 @@ class _Row:
     task: native.Task
     kernel: Kernel
     arrays: Sequence[Any]
-    sweep: Sweep
+    plan: Schedule
     cell: dict[int, Int]
     _starts: dict[Any, tuple[Memory, Int | None]] = dataclasses.field(default_factory=dict)
 
@@ -144,33 +144,33 @@ class _Row:
         if isinstance(read, Tap):
             return self._tap(read, point.element, x, mask)
         (span,) = read.spans
-        return index_read(self.sweep, read, span.start, self.cell, x)
+        return index_read(self.plan, read, span.start, self.cell, x)
 
     def _index(self, span: Span) -> Int:
         return self.cell[span.axis] * span.stride + span.start
 
     def _tap(self, tap: Tap, element: int, x: Int, mask: Int | None) -> Any:
-        sweep, shape = self.sweep, self.arrays[tap.operand].shape
+        plan, shape = self.plan, self.arrays[tap.operand].shape
         memory, present = self._row_start(tap, is_interior=mask is None)
         memory += element
-        along = next((k for k, span in enumerate(tap.spans) if span.axis == sweep.axis), None)
+        along = next((k for k, span in enumerate(tap.spans) if span.axis == plan.axis), None)
         if along is None:
-            value = memory.load(sweep.lanes, step=0)
+            value = memory.load(plan.lanes, step=0)
             return (
                 value
                 if present is None
                 else memory.code.select(present.value, value, value.type(None))
             )
-        span, step = tap.spans[along], math.prod(shape[along + 1 :]) // sweep.channels
-        first = x * span.stride + span.start * sweep.channels
+        span, step = tap.spans[along], math.prod(shape[along + 1 :]) // plan.channels
+        first = x * span.stride + span.start * plan.channels
         if mask is None:
-            return (memory + first * step).load(sweep.lanes, step=step * span.stride)
+            return (memory + first * step).load(plan.lanes, step=step * span.stride)
         rules = self.kernel.extensions[tap.operand][along]
         line = Line(
-            memory, shape[along], rules, span.touched(self.kernel.shape), sweep.channels, step
+            memory, shape[along], rules, span.touched(self.kernel.shape), plan.channels, step
         )
         mask = mask if present is None else mask & present
-        return line.load(first, sweep.lanes, mask, span.stride)
+        return line.load(first, plan.lanes, mask, span.stride)
 
     def _row_start(self, tap: Tap, *, is_interior: bool) -> tuple[Memory, Int | None]:
         """Where the row that a tap reads begins, and whether there is one and not just zeros."""

@@ -15,7 +15,7 @@ _LONGEST_PIECE = 16384
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweep:
+class Schedule:
     """Vectors run along `axis`, and through the `merged` axes after it, which have no offsets.
 
     A *row* is the cells with the same index on every other axis. It is cut into `pieces`, and each
@@ -61,7 +61,7 @@ def task_count(kernel: Kernel, work: float, units: int) -> int:
     return tasks
 
 
-def schedule(kernel: Kernel, operands: Sequence[Any], operations: int) -> Sweep:
+def schedule(kernel: Kernel, operands: Sequence[Any], operations: int) -> Schedule:
     shape = kernel.shape
     lanes = host.target().lanes(x.dtype for x in [*operands, *kernel.results])
     axis, merged = direction([(kernel, operands)], lanes)
@@ -70,7 +70,7 @@ def schedule(kernel: Kernel, operands: Sequence[Any], operations: int) -> Sweep:
     pieces = ceil_div(row_length, _LONGEST_PIECE)
     piece_length = ceil_div(row_length, pieces * lanes) * lanes
     tasks = task_count(kernel, cells * (operations + 4), cells // row_length * pieces)
-    return Sweep(lanes, axis, merged, channels, row_length, piece_length, pieces, tasks)
+    return Schedule(lanes, axis, merged, channels, row_length, piece_length, pieces, tasks)
 
 
 def _can_merge(kernel: Kernel, operands: Sequence[Any], axis: int) -> bool:

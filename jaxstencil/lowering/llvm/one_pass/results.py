@@ -16,7 +16,7 @@ from jaxstencil.lowering.llvm import native
 from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.memory import Memory, store_interleaved
 from jaxstencil.lowering.llvm.native import Task
-from jaxstencil.lowering.llvm.sweep_schedule import Sweep
+from jaxstencil.lowering.llvm.one_pass.schedule import Schedule
 
 # Up to this many trailing elements are interleaved in registers, and more go through memory.
 _MOST_SHUFFLED = 4
@@ -29,8 +29,8 @@ class Results:
     results with trailing axes collect there too, since a scatter for each element compiles slowly.
     """
 
-    def __init__(self, task: Task, kernel: Kernel, sweep: Sweep, scratch: Memory):
-        self.code, self.kernel, self.sweep = task.code, kernel, sweep
+    def __init__(self, task: Task, kernel: Kernel, plan: Schedule, scratch: Memory):
+        self.code, self.kernel, self.plan = task.code, kernel, plan
         self.avals = kernel.results
         self.memories = list(task.results)
         self.row_sums: dict[int, Memory] = {}
@@ -39,30 +39,30 @@ class Results:
             if len(kept) < len(kernel.shape):
                 self.memories[i] += task.index * aval.size
                 self.code.zero_bytes(self.memories[i].pointer, aval.size * aval.dtype.itemsize)
-            if sweep.axis not in kept:
+            if plan.axis not in kept:
                 self.row_sums[i] = scratch.viewed_as(aval.dtype)
-                self.code.zero_bytes(scratch.pointer, _vector_bytes(kernel, sweep, i))
+                self.code.zero_bytes(scratch.pointer, _vector_bytes(kernel, plan, i))
             elif len(kept) == len(kernel.shape) and kernel.body[i].aval.size > 1:
                 self.collected[i] = scratch.viewed_as(aval.dtype)
-            scratch += _vector_bytes(kernel, sweep, i)
+            scratch += _vector_bytes(kernel, plan, i)
 
     @staticmethod
     def call(
         emit_task: Callable[[Task], None],
         kernel: Kernel,
-        sweep: Sweep,
+        plan: Schedule,
         arrays: Sequence[Any],
         scratch_bytes: int,
     ) -> list[Any]:
         """Run the tasks, and add up their sums. Scratch memory gets room for results at its end."""
         is_sum = [len(kept) < len(kernel.shape) for kept in kernel.kept]
         shapes = [
-            jax.ShapeDtypeStruct((sweep.tasks,) * summed + result.shape, result.dtype)
+            jax.ShapeDtypeStruct((plan.tasks,) * summed + result.shape, result.dtype)
             for result, summed in zip(kernel.results, is_sum)
         ]
-        scratch_bytes += sum(_vector_bytes(kernel, sweep, i) for i in range(len(kernel.body)))
+        scratch_bytes += sum(_vector_bytes(kernel, plan, i) for i in range(len(kernel.body)))
         results = native.call(
-            emit_task, arrays, shapes, tasks=sweep.tasks, scratch_bytes=scratch_bytes
+            emit_task, arrays, shapes, tasks=plan.tasks, scratch_bytes=scratch_bytes
         )
         return [x.sum(0, dtype=x.dtype) if summed else x for x, summed in zip(results, is_sum)]
 
@@ -71,7 +71,7 @@ class Results:
         self, cell: dict[int, Int], x: Int, mask: Int | None, is_whole: Int | None = None
     ) -> Iterator[Callable[[int, Any, Any], None]]:
         """Yields `write(result, element, vector)`. Where `is_whole`, stores need not be masked."""
-        code, sweep, body = self.code, self.sweep, self.kernel.body
+        code, plan, body = self.code, self.plan, self.kernel.body
         starts = [self._row_start(i, cell) for i in range(len(body))]
         pending: list[Any] = []
         through_memory: dict[int, int] = {}
@@ -90,16 +90,16 @@ class Results:
             if i in self.row_sums:
                 if mask is not None:
                     vector = code.select(mask.value, vector, vector.type(None))
-                total = self.row_sums[i] + element * sweep.lanes
-                total.store(total.combined("add", total.load(sweep.lanes), vector))
+                total = self.row_sums[i] + element * plan.lanes
+                total.store(total.combined("add", total.load(plan.lanes), vector))
                 return
-            step = math.prod(self.avals[i].shape[kept.index(sweep.axis) + 1 :]) // sweep.channels
+            step = math.prod(self.avals[i].shape[kept.index(plan.axis) + 1 :]) // plan.channels
             target = starts[i] + x * step
 
             def store(mask: Int | None) -> None:
                 place, value = target + element, vector
                 if len(kept) < len(self.kernel.shape):
-                    value = place.combined("add", place.load(sweep.lanes, mask, step), value)
+                    value = place.combined("add", place.load(plan.lanes, mask, step), value)
                 place.store(value, mask, step)
 
             if i not in self.collected:
@@ -110,7 +110,7 @@ class Results:
                     masked_if_needed(functools.partial(store_interleaved, target, pending))
                     pending.clear()
             else:
-                (self.collected[i] + element * sweep.lanes).store(vector)
+                (self.collected[i] + element * plan.lanes).store(vector)
                 through_memory[i] = step
 
         yield write
@@ -118,7 +118,7 @@ class Results:
             self._store_collected(i, starts[i], x, step, mask)
 
     def finish_row(self, cell: dict[int, Int]) -> None:
-        code, lanes = self.code, self.sweep.lanes
+        code, lanes = self.code, self.plan.lanes
         for i, sums in self.row_sums.items():
             start = self._row_start(i, cell)
             with code.loop(0, self.kernel.body[i].aval.size) as element:
@@ -128,9 +128,9 @@ class Results:
                 target.add_lanes(vector)
 
     def _store_collected(self, i: int, start: Memory, x: Int, step: int, mask: Int | None) -> None:
-        code, lanes = self.code, self.sweep.lanes
+        code, lanes = self.code, self.plan.lanes
         # Pieces are whole vectors long, so only the end of the row can cut one short.
-        count = lanes if mask is None else (self.sweep.row_length - x).min(lanes)
+        count = lanes if mask is None else (self.plan.row_length - x).min(lanes)
         with code.loop(0, count) as lane, code.loop(0, self.kernel.body[i].aval.size) as element:
             value = (self.collected[i] + (element * lanes + lane)).load_scalar()
             (start + ((x + lane) * step + element)).store_scalar(value)
@@ -143,6 +143,6 @@ class Results:
         return memory
 
 
-def _vector_bytes(kernel: Kernel, sweep: Sweep, i: int) -> int:
+def _vector_bytes(kernel: Kernel, plan: Schedule, i: int) -> int:
     aval = kernel.body[i].aval
-    return round_up(aval.size * aval.dtype.itemsize * sweep.lanes, 64)
+    return round_up(aval.size * aval.dtype.itemsize * plan.lanes, 64)

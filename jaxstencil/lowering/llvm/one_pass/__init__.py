@@ -1,0 +1,1 @@
+"""A stencil in one pass over its arrays, with no copies."""
