@@ -1,4 +1,4 @@
-"""Stencils as plain NumPy loops, and derivatives by finite differences. Nothing here uses JAX."""
+"""Stencils and sweeps as NumPy loops, and derivatives by finite differences. None uses JAX."""
 
 import itertools
 
@@ -117,3 +117,69 @@ def derivative(fun, point, *directions, step=1e-3):
         return derivative(fun, there, *directions[1:], step=step)
 
     return (8 * (moved(step) - moved(-step)) - (moved(2 * step) - moved(-2 * step))) / (12 * step)
+
+
+class _LiveWindow:
+    """An array that may be changing, indexed relative to one cell. Walls are scalars."""
+
+    def __init__(self, array, cell, axes, rules, cval):
+        self.array, self.cell, self.axes, self.rules, self.cval = array, cell, axes, rules, cval
+        self.shape, self.position = array.shape, tuple(cell[axis] for axis in axes)
+
+    def __getitem__(self, index):
+        entries = index if isinstance(index, tuple) else (index,)
+        for k, entry in enumerate(entries):
+            if isinstance(entry, slice):
+                offsets = range(entry.start, entry.stop, entry.step or 1)
+                return np.array([self[*entries[:k], i, *entries[k + 1 :]] for i in offsets])
+        cell = list(self.cell)
+        for axis, offset in zip(self.axes, entries):
+            cell[axis] += offset
+        value = self._padded(cell, len(self.axes))
+        is_narrow = self.array.dtype.kind in "iu" and self.array.itemsize < 4
+        return np.int32(value) if is_narrow else self.array.dtype.type(value)
+
+    def _padded(self, cell, count):
+        """Once the first `count` axes are padded."""
+        if not count:
+            return self.array[tuple(cell)]
+        index, size = cell[axis := self.axes[count - 1]], self.shape[self.axes[count - 1]]
+        if 0 <= index < size:
+            return self._padded(cell, count - 1)
+        if (rule := self.rules[count - 1][index >= 0]) in ("constant", *CELL_RULES):
+            return self.cval
+        source = _source(index, size, rule)
+        value = self._padded([*cell[:axis], source, *cell[axis + 1 :]], count - 1)
+        if isinstance(rule, Neumann):
+            return value + rule.g * abs(index - source)
+        return 2 * rule.v - value if isinstance(rule, Dirichlet) else value
+
+
+def sweep(kernel, first, *others, halo, boundary="keep", cval=0, reverse=False, axes=None):
+    """The nested loop that assigns in place. `first` is an array or a tuple of them."""
+    is_one = not isinstance(first, tuple)
+    fields = [np.array(x) for x in ([first] if is_one else first)]
+    shape = fields[0].shape
+    axes = tuple(range(len(shape))) if axes is None else tuple(a % len(shape) for a in axes)
+    rules, backwards = _sides(boundary, len(axes)), np.broadcast_to(reverse, len(axes))
+    orders, box = [range(size) for size in shape], [slice(None)] * len(shape)
+    for axis, (low, high), sides, back in zip(axes, halo, rules, backwards):
+        orders[axis] = orders[axis][:: -1 if back else 1]
+        start, stop = -low * (sides[0] == "valid"), shape[axis] - high * (sides[1] == "valid")
+        box[axis] = slice(start, max(stop, 0))
+    for cell in itertools.product(*orders):
+        rims = [
+            rule
+            for axis, (low, high), sides in zip(axes, halo, rules)
+            for rule, leaves in zip(sides, [cell[axis] < -low, cell[axis] + high >= shape[axis]])
+            if leaves and rule in CELL_RULES
+        ]
+        if "valid" in rims or rims[-1:] == ["keep"]:
+            continue
+        windows = [_LiveWindow(np.asarray(x), cell, axes, rules, cval) for x in (*fields, *others)]
+        own, rest = tuple(windows[: len(fields)]), windows[len(fields) :]
+        with np.errstate(all="ignore"):
+            values = [cval] * len(fields) if rims else kernel(own[0] if is_one else own, *rest)
+            for field, value in zip(fields, [values] if is_one and not rims else values):
+                field[cell] = np.asarray(value).astype(field.dtype)
+    return fields[0][tuple(box)] if is_one else tuple(field[tuple(box)] for field in fields)

@@ -8,7 +8,7 @@ import importlib.util
 import jax
 import numpy as np
 
-from tests.fuzz import loops, plain, python, rings, stencils, stepping, views
+from tests.fuzz import loops, plain, python, rings, stencils, stepping, sweeps, views
 from tests.fuzz.program import UNFUSED, Dice, Program, is_float
 from tests.fuzz.transformations import TRANSFORMATIONS, difference_step
 from tests.stepping.programs import random_schedule
@@ -35,6 +35,7 @@ FAMILIES = {
     "signal": (loops.signal, 2, FLOATS),
     "wide stencil": (functools.partial(stencils.stencil, wide=True), 3, FLOATS * 3 + NARROW),
     "python": (python.kernel, 5, FLOATS),
+    "sweep": (sweeps.sweep, 14, FLOATS * 5 + INTEGERS + NARROW),
 }
 _DEPTHS = [0.52, 0.32, 0.115, 0.035, 0.01]
 _LAYERS = ["jit", "checkpoint", "fuse", "masked", "scan", "scan", *["vmap", "jvp", "grad"] * 3]
@@ -196,8 +197,10 @@ def _has_x64(seed):
 
 @contextlib.contextmanager
 def _settings(seed):
-    """Every other batch has a random vector width, number of workers and tiling of fused loops."""
+    """Every other batch has a random vector width, number of workers and tiling."""
     batch = seed // BATCH
-    schedule = random_schedule(Dice(batch, 1)) if batch % 2 else contextlib.nullcontext()
-    with jax.enable_x64(_has_x64(seed)), schedule:
+    with jax.enable_x64(_has_x64(seed)), contextlib.ExitStack() as stack:
+        if batch % 2:
+            stack.enter_context(random_schedule(Dice(batch, 1)))
+            stack.enter_context(sweeps.random_bands(Dice(batch, 3)))
         yield

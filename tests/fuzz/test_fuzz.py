@@ -22,7 +22,7 @@ def test_each_family(family):
 
 @pytest.mark.triton
 @pytest.mark.parametrize(
-    "family", ["stencil", "plain", "plain loop", "strided", "ring", "masked", "recurrence"]
+    "family", ["stencil", "plain", "plain loop", "strided", "ring", "masked", "recurrence", "sweep"]
 )
 def test_each_primitive_in_the_interpreter(family):
     assert Trial.of(200, family).check("triton_interpreter")

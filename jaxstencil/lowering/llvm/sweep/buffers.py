@@ -16,7 +16,8 @@ from jaxstencil._compiler.scalar.stencil import points_of
 from jaxstencil._compiler.scalar.sweep import ScalarSweep
 from jaxstencil._ir.kernel import Tap
 from jaxstencil._ir.sweep import Sweep
-from jaxstencil.lowering.llvm.sweep.schedule import RUN, Schedule
+from jaxstencil.lowering.llvm import host
+from jaxstencil.lowering.llvm.sweep.schedule import Schedule
 
 _MOST_STREAMS = 96
 
@@ -121,8 +122,8 @@ class Buffers:
     def _add(
         self, dtype: Any, elements: int, lanes: int, rows: range, first: int, last: int
     ) -> Buffer:
-        """For reads from `first` to `last` steps ahead."""
-        length = round_up(self._plan.steps + last - first, RUN)
+        """For reads from `first` to `last` steps ahead. It is copied in whole vectors."""
+        length = round_up(self._plan.steps + last - first, host.target().lanes([]))
         first = last + self._plan.steps - length
         buffer = Buffer(self.size, np.dtype(dtype), elements, lanes, rows, first, length)
         self.size += round_up(len(rows) * buffer.row_size * buffer.dtype.itemsize, 64)

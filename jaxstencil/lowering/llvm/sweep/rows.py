@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxstencil._ir.sweep import Sweep
+from jaxstencil.lowering.llvm import host
 from jaxstencil.lowering.llvm.boundary import Line, both, has_source, source_index
 from jaxstencil.lowering.llvm.builder import Code, Int
 from jaxstencil.lowering.llvm.memory import Memory, call_as_function
-from jaxstencil.lowering.llvm.sweep.schedule import RUN, Schedule
+from jaxstencil.lowering.llvm.sweep.schedule import Schedule
 from jaxstencil.lowering.llvm.transpose import transposed
 
 _ANYWHERE = (-(2**62), 2**62)
@@ -102,10 +103,10 @@ class Rows:
         touched = -reach, self.band.sweep.kernel.shape[column] + reach
         rules = array.rules[column]
         line = Line(array.memory + offset, array.sizes[column], rules, touched, self._elements)
-        every = code.lanes_between(None, RUN, RUN)
-        with code.loop(0, self._size, RUN) as k:
+        every = code.lanes_between(None, self._width, self._width)
+        with code.loop(0, self._size, self._width) as k:
             (target + k).store(
-                line.load(first + k, RUN, every if present is None else every & present)
+                line.load(first + k, self._width, every if present is None else every & present)
             )
 
     def write(self, buffer: Memory) -> None:
@@ -118,9 +119,9 @@ class Rows:
             first, (offset, present) = cell.pop(column) * self._elements, self.array.offset(cell)
             assert present is not None
             end = self.array.sizes[column] * self._elements
-            with code.when(present), code.loop(0, self._size, RUN) as k:
-                mask = code.lanes_between(0 - first - k, end - first - k, RUN)
-                value = (self._staged(lane) + k).load(RUN)
+            with code.when(present), code.loop(0, self._size, self._width) as k:
+                mask = code.lanes_between(0 - first - k, end - first - k, self._width)
+                value = (self._staged(lane) + k).load(self._width)
                 (self.array.memory + offset + first + k).store(value, mask)
 
     def address(self) -> Memory:
@@ -131,6 +132,10 @@ class Rows:
     @property
     def _elements(self) -> int:
         return self.array.strides[self.band.plan.column_axis]
+
+    @property
+    def _width(self) -> int:
+        return host.target().lanes([self.array.memory.dtype])
 
     @property
     def _size(self) -> int:
@@ -162,7 +167,7 @@ class Rows:
 
 
 def _to_vectors(lanes: int, size: int, code: Code, rows: Memory, stride: Int, out: Memory) -> None:
-    width = lanes if lanes > 1 else RUN
+    width = lanes if lanes > 1 else host.target().lanes([rows.dtype])
     with code.loop(0, size, width) as k:
         square = [(rows + stride * lane + k).load(width) for lane in range(lanes)]
         for i, vector in enumerate(transposed(code, square)):
@@ -170,7 +175,7 @@ def _to_vectors(lanes: int, size: int, code: Code, rows: Memory, stride: Int, ou
 
 
 def _to_rows(lanes: int, size: int, code: Code, rows: Memory, stride: Int, held: Memory) -> None:
-    width = lanes if lanes > 1 else RUN
+    width = lanes if lanes > 1 else host.target().lanes([rows.dtype])
     with code.loop(0, size, width) as k:
         square = [(held + (k + i) * lanes).load(width) for i in range(lanes)]
         for lane, vector in enumerate(transposed(code, square)):

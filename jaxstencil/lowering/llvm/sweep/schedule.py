@@ -13,11 +13,9 @@ from jaxstencil._ir.program import chain_of, in_order
 from jaxstencil._ir.sweep import Offset, Sweep, is_earlier
 from jaxstencil.lowering.llvm import host, native
 
-# Buffers are copied this many elements at a time, which no vector of a band exceeds.
-RUN = 16
 # The buffers of one tile, which share the first-level cache with the rows that they mirror.
 _TILE_BYTES = 16384
-_MOST_STEPS = 256
+_LEAST_STEPS, _MOST_STEPS = 32, 256
 # More rows than this at once are more than the cache's ways can hold.
 _MOST_ROWS = 32
 # Past this many in a step, further vectors only add spills and time to compile.
@@ -110,7 +108,7 @@ def schedule(sweep: Sweep, scalar: ScalarSweep) -> Schedule:
 
     plans = [
         dataclasses.replace(plan, job_axes=axes, tasks=native.task_count(8 * cycles(plan), most))
-        for plan in _bands(sweep, widest, operations, cell_bytes)
+        for plan in ways(sweep, widest, operations, cell_bytes)
         for axes in range(rank)
         for most in [min(host.cores(), math.prod(list(plan.counts.values())[:axes]))]
     ]
@@ -118,7 +116,7 @@ def schedule(sweep: Sweep, scalar: ScalarSweep) -> Schedule:
     return dataclasses.replace(best, tasks=min(best.tasks, math.ceil(_speed_up(best, sweep))))
 
 
-def _bands(sweep: Sweep, widest: int, operations: int, cell_bytes: int) -> Iterator[Schedule]:
+def ways(sweep: Sweep, widest: int, operations: int, cell_bytes: int) -> Iterator[Schedule]:
     shape = sweep.kernel.shape
     for row, column in _axes(sweep):
         full = min(widest, floor_power_of_two(2 * shape[row] - 1))
@@ -130,11 +128,11 @@ def _bands(sweep: Sweep, widest: int, operations: int, cell_bytes: int) -> Itera
             above = [d for d in sweep.dependences if d[row] and _is_in_band(d, row, column, rows)]
             skew = max([0, *(ceil_div(d[column] + 1, -d[row]) for d in above)])
             duration = shape[column] + skew * (rows - 1)
-            longest = min(max(_TILE_BYTES // (rows * cell_bytes), 2 * RUN), _MOST_STEPS)
+            longest = min(max(_TILE_BYTES // (rows * cell_bytes), _LEAST_STEPS), _MOST_STEPS)
             tiles = ceil_div(duration, floor_power_of_two(longest))
             counts = {a: ceil_div(n, rows) if a == row else n for a, n in enumerate(shape)}
             del counts[column]
-            steps = round_up(ceil_div(duration, tiles), RUN)
+            steps = round_up(ceil_div(duration, tiles), host.target().lanes([]))
             yield Schedule(row, column, lanes, vectors, skew, steps, tiles, counts)
 
 

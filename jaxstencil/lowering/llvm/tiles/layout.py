@@ -13,7 +13,7 @@ from jaxstencil._base.sizes import ceil_div, round_up
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._ir.kernel import Extension, Span, Tap, box_shape
 from jaxstencil.lowering.llvm import host
-from jaxstencil.lowering.llvm.one_pass.schedule import direction, task_count
+from jaxstencil.lowering.llvm.one_pass.schedule import Schedule, direction, task_count
 from jaxstencil.lowering.llvm.tiles.chain import Chain, Stage
 
 # In vector operations: starting a row of a stage, and a row of an array in main memory.
