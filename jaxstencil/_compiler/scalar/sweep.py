@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.scalar.stencil import points_of, scalarize_kernel
-from jaxstencil._ir.kernel import Point, Tap, Within, interior_of
+from jaxstencil._ir.kernel import Tap, Within, interior_of
 from jaxstencil._ir.program import ACTIVE, BOOL, MOST_NODES, Node, Place, in_order
 from jaxstencil._ir.sweep import Sweep
 
@@ -32,8 +32,9 @@ class ScalarSweep:
     interior_values: list[Node]
 
     @property
-    def taps(self) -> list[Point]:
-        return [point for point in points_of(self.values) if isinstance(point.read, Tap)]
+    def taps(self) -> list[tuple[Tap, int]]:
+        """Each with the element that it reads."""
+        return [(x.read, x.element) for x in points_of(self.values) if isinstance(x.read, Tap)]
 
 
 def scalarize_sweep(sweep: Sweep, arrays: Sequence[Any], backend: str) -> ScalarSweep:

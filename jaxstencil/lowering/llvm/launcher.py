@@ -30,7 +30,7 @@ _JOB = {
     "next": 96,
     "buffers": 160,
 }
-_PAGE, _HUGE_PAGE = mmap.PAGESIZE, 2 << 20
+_PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
 _NULL = POINTER(None)
 
 
@@ -144,7 +144,7 @@ def _ask_for_huge_pages(code: Code, data: Any, size: Int) -> None:
     """Page faults on a new result cost more than most kernels do. NumPy asks for these too."""
     if (advice := getattr(mmap, "MADV_HUGEPAGE", None)) is None:
         return
-    with code.when(size >= _HUGE_PAGE):
+    with code.when(size >= HUGE_PAGE):
         # With the pages at its ends, so that arrays which lie side by side can share a huge one.
         before = code.int(code.ptrtoint(data, I64)) & (_PAGE - 1)
         code.external("madvise", I32, _at(code, data, 0 - before), size + before, I32(advice))

@@ -47,10 +47,13 @@ class Tile:
 
 
 def transposed(code: Code, rows: Sequence[Any]) -> list[Any]:
-    """Each round swaps the off-diagonal quarters of ever smaller squares."""
-    rows, size = list(rows), len(rows)
+    """The first rounds swap the off-diagonal quarters of ever smaller squares. Squares of 128 bits
+    are then transposed by interleaving, for which every processor has one instruction."""
+    rows, size, kind = list(rows), len(rows), rows[0].type.element
+    bits = {"f32": 32, "f64": 64}.get(kind.intrinsic_name) or kind.width
+    side = min(size, 128 // bits)
     half = size // 2
-    while half:
+    while half >= side:
         upper = [size + k - half if k & half else k for k in range(size)]
         lower = [size + k if k & half else k + half for k in range(size)]
         for i in range(size):
@@ -58,4 +61,14 @@ def transposed(code: Code, rows: Sequence[Any]) -> list[Any]:
                 pair = rows[i], rows[i + half]
                 rows[i], rows[i + half] = code.shuffle(*pair, upper), code.shuffle(*pair, lower)
         half //= 2
+    source = lambda k, high: k - k % side + k % side // 2 + high * side // 2
+    for _ in range(side.bit_length() - 1):
+        rows = [
+            code.shuffle(
+                rows[source(i, 0)],
+                rows[source(i, 1)],
+                [source(k, i % 2) + k % 2 * size for k in range(size)],
+            )
+            for i in range(size)
+        ]
     return rows

@@ -37,6 +37,7 @@ class Buffer:
     rows: range
     first: int
     length: int
+    touched: tuple[int, int]  # the least and greatest column that is read
 
     @property
     def row_size(self) -> int:
@@ -60,12 +61,11 @@ class Buffers:
 
     def __init__(self, sweep: Sweep, scalar: ScalarSweep, plan: Schedule):
         self._sweep, self._plan, self.size = sweep, plan, 0
-        taps = list(dict.fromkeys(point.read for point in scalar.taps))
+        taps = list(dict.fromkeys(tap for tap, _ in scalar.taps))
         inside = {point.read for point in points_of(scalar.interior_values)}
         self.near: dict[Any, int] = {}
         groups = collections.defaultdict(list)
         for tap in taps:
-            assert isinstance(tap, Tap)
             if tap.operand in sweep.feeds and plan.is_near(sweep.offset(tap)):
                 self.near[tap] = sweep.feeds[tap.operand]
             elif any(span.axis == plan.column_axis for span in tap.spans):
@@ -77,14 +77,9 @@ class Buffers:
             array, offsets = scalar.operands[operand], {s.axis: s.start for s in spans}
             for close in self._clusters(group):
                 ups, times = zip(*map(self.place, close))
-                buffer = self._add(
-                    array.dtype,
-                    math.prod(array.shape[len(close[0].spans) :]),
-                    plan.lanes,
-                    range(min(ups), max(ups) + plan.vectors),
-                    min(times),
-                    max(times),
-                )
+                cell = array.dtype, math.prod(array.shape[len(close[0].spans) :])
+                rows = range(min(ups), max(ups) + plan.vectors)
+                buffer = self._add(*cell, plan.lanes, rows, (min(times), max(times)), close)
                 stream = Stream(operand, offsets, buffer, not inside.isdisjoint(close))
                 self.streams |= dict.fromkeys(close, stream)
         if (count := len(set(self.streams.values()))) > _MOST_STREAMS:
@@ -92,12 +87,12 @@ class Buffers:
 
         self.histories, self.above = list[Buffer](), dict[int, Buffer]()
         for result, value in enumerate(sweep.kernel.body):
-            places = [self.place(tap) for tap, read in self.near.items() if read == result]
-            up, first = map(min, zip((0, 0), *places))
-            cell = value.aval.dtype, value.aval.size
-            self.histories.append(self._add(*cell, plan.lanes, range(plan.vectors), first, 0))
+            near = [tap for tap, read in self.near.items() if read == result]
+            up, first = map(min, zip((0, 0), *map(self.place, near)))
+            cell, rows = (value.aval.dtype, value.aval.size), range(plan.vectors)
+            self.histories.append(self._add(*cell, plan.lanes, rows, (first, 0), ()))
             if up:
-                self.above[result] = self._add(*cell, 1, range(up, 0), first, 0)
+                self.above[result] = self._add(*cell, 1, range(up, 0), (first, 0), near)
         buffers = [*self.histories, *(stream.buffer for stream in self.streams.values())]
         self.staging = self.size
         self.size += max(x.row_size * x.dtype.itemsize for x in buffers)
@@ -120,12 +115,21 @@ class Buffers:
             yield from _runs(rows, lambda tap: self.place(tap)[1], self._plan.steps // 2)
 
     def _add(
-        self, dtype: Any, elements: int, lanes: int, rows: range, first: int, last: int
+        self,
+        dtype: Any,
+        elements: int,
+        lanes: int,
+        rows: range,
+        ahead: tuple[int, int],
+        taps: Sequence[Tap],
     ) -> Buffer:
-        """For reads from `first` to `last` steps ahead. It is copied in whole vectors."""
-        length = round_up(self._plan.steps + last - first, host.target().lanes([]))
-        first = last + self._plan.steps - length
-        buffer = Buffer(self.size, np.dtype(dtype), elements, lanes, rows, first, length)
+        """For reads from `ahead[0]` to `ahead[1]` steps ahead. It is copied in whole vectors."""
+        plan, shape = self._plan, self._sweep.kernel.shape
+        length = round_up(plan.steps + ahead[1] - ahead[0], host.target().lanes([]))
+        spans = [span for tap in taps for span in tap.spans if span.axis == plan.column_axis]
+        ends = [0, *(end for span in spans for end in span.touched(shape))]
+        first, touched = ahead[1] + plan.steps - length, (min(ends), max(ends))
+        buffer = Buffer(self.size, np.dtype(dtype), elements, lanes, rows, first, length, touched)
         self.size += round_up(len(rows) * buffer.row_size * buffer.dtype.itemsize, 64)
         return buffer
 

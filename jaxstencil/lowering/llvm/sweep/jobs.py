@@ -15,15 +15,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxstencil._base.sizes import steps_of
+from jaxstencil._base.sizes import ceil_div, steps_of
 from jaxstencil._compiler.scalar.sweep import ScalarSweep, scalarize_sweep
 from jaxstencil._ir.kernel import ZERO_FILL
 from jaxstencil._ir.sweep import Sweep
 from jaxstencil._transforms import derive
 from jaxstencil.lowering import registry
 from jaxstencil.lowering.llvm import native
-from jaxstencil.lowering.llvm.builder import Int
+from jaxstencil.lowering.llvm.builder import I8, Int
 from jaxstencil.lowering.llvm.emit import check_size
+from jaxstencil.lowering.llvm.launcher import HUGE_PAGE
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.sweep.buffers import Buffers
 from jaxstencil.lowering.llvm.sweep.rows import Array, Band
@@ -114,10 +115,19 @@ class _Worker:
 
     def take_jobs(self, counters: Memory) -> None:
         code = self.task.code
+        for memory, like in zip(self.task.results, self.sweep.results):
+            self._touch_pages(memory, like.size * like.dtype.itemsize)
         with code.forever() as leave_unless:
             job = code.fetch_add(counters.pointer)
             leave_unless(job < math.prod(self.plan.job_shape))
             self._run(job, counters + _COUNTER_WORDS)
+
+    def _touch_pages(self, memory: Memory, size: int) -> None:
+        """Threads that write side by side would each wait while every new page is cleared."""
+        code = self.task.code
+        with code.loop(*self.task.share(ceil_div(size, HUGE_PAGE), self.plan.tasks)) as page:
+            byte = memory.viewed_as("u1") + page * HUGE_PAGE
+            code.cmpxchg(byte.pointer, I8(0), I8(0), "monotonic")
 
     def _run(self, job: Int, progress: Memory | None) -> None:
         code, plan, scratch = self.task.code, self.plan, self.task.scratch

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from jaxstencil._ir.sweep import Sweep
 from jaxstencil.lowering.llvm import host
-from jaxstencil.lowering.llvm.boundary import Line, both, has_source, source_index
-from jaxstencil.lowering.llvm.builder import Code, Int
+from jaxstencil.lowering.llvm.boundary import has_source, source_index
+from jaxstencil.lowering.llvm.builder import I1, Code, Int
 from jaxstencil.lowering.llvm.memory import Memory, call_as_function
 from jaxstencil.lowering.llvm.sweep.schedule import Schedule
 from jaxstencil.lowering.llvm.transpose import transposed
@@ -27,14 +28,15 @@ class Array:
     strides: dict[int, int]
     rules: dict[int, tuple[str, str]]
 
-    def offset(self, cell: Mapping[int, Int]) -> tuple[Any, Int | None]:
-        """Where the rules lead from these indices, and whether to a cell (None: always)."""
+    def offset(self, cell: Mapping[int, Int]) -> tuple[Any, Int]:
+        """Where the rules lead from these indices, and whether to a cell and not a zero."""
         offset: Any = 0
-        present = None
-        for axis in cell.keys() & self.sizes.keys():
+        present = Int(self.memory.code, I1(1))
+        for axis in sorted(cell.keys() & self.sizes.keys()):
             side = cell[axis], self.sizes[axis], self.rules[axis]
             offset += source_index(*side) * self.strides[axis]
-            present = both(present, has_source(*side, _ANYWHERE))
+            if (exists := has_source(*side, _ANYWHERE)) is not None:
+                present &= exists
         return offset, present
 
 
@@ -76,8 +78,8 @@ class Band:
 class Rows:
     """The vector that begins with `row`, for `length` steps from `time`, in a plane of an array.
 
-    Where that is all inside the array, it is transposed straight from or to it. Otherwise the rows
-    go through the staging area, one at a time and with masks.
+    It is transposed straight from or to the array if that is safe, and otherwise goes through the
+    staging area. A read may run on into the next row, since the cells that matter are mended after.
     """
 
     band: Band
@@ -87,59 +89,50 @@ class Rows:
     time: Int
     length: int
 
-    def read(self, buffer: Memory, reach: int) -> None:
-        """No cell is more than `reach` columns outside the domain."""
+    def read(self, buffer: Memory, touched: tuple[int, int]) -> None:
+        """Only the columns in `touched`, the least and the greatest, need their right values."""
         code, lanes = buffer.code, self.band.plan.lanes
-        is_inside = self._is_inside()
-        with code.when(~is_inside), code.loop(0, lanes) as lane:
-            self.read_row(lane, self._staged(lane), reach)
+        room = math.prod(self.array.sizes.values()) * self._elements - self._size
+        is_direct = self._has_rows()
+        for offset in self._offset(0), self._offset(lanes - 1):
+            is_direct &= (offset >= 0) & (offset <= room)
+        with code.when(~is_direct), code.loop(0, lanes) as lane:
+            self._copy_row(lane, self._staged(lane))
         move = functools.partial(_to_vectors, lanes, self._size)
-        call_as_function(code, move, *self._source(is_inside), buffer)
+        call_as_function(code, move, *self._source(is_direct), buffer)
+        with code.when(~self._has_columns()), code.loop(0, lanes) as lane:
+            self._extend_row(lane, buffer + lane, lanes, touched)
 
-    def read_row(self, lane: Int | int, target: Memory, reach: int) -> None:
-        code, array, column = target.code, self.array, self.band.plan.column_axis
-        cell = self._lowest(lane)
-        first, (offset, present) = cell.pop(column) * self._elements, array.offset(cell)
-        touched = -reach, self.band.sweep.kernel.shape[column] + reach
-        rules = array.rules[column]
-        line = Line(array.memory + offset, array.sizes[column], rules, touched, self._elements)
-        every = code.lanes_between(None, self._width, self._width)
-        with code.loop(0, self._size, self._width) as k:
-            (target + k).store(
-                line.load(first + k, self._width, every if present is None else every & present)
-            )
+    def read_first(self, target: Memory, touched: tuple[int, int]) -> None:
+        """The first row alone."""
+        self._copy_row(0, target)
+        self._extend_row(0, target, 1, touched)
 
     def write(self, buffer: Memory) -> None:
-        code, lanes, column = buffer.code, self.band.plan.lanes, self.band.plan.column_axis
-        is_inside = self._is_inside()
+        code, lanes = buffer.code, self.band.plan.lanes
+        is_direct = self._has_rows() & self._has_columns()
         move = functools.partial(_to_rows, lanes, self._size)
-        call_as_function(code, move, *self._source(is_inside), buffer)
-        with code.when(~is_inside), code.loop(0, lanes) as lane:
-            cell = self._lowest(lane)
-            first, (offset, present) = cell.pop(column) * self._elements, self.array.offset(cell)
-            assert present is not None
-            end = self.array.sizes[column] * self._elements
-            with code.when(present), code.loop(0, self._size, self._width) as k:
-                mask = code.lanes_between(0 - first - k, end - first - k, self._width)
-                value = (self._staged(lane) + k).load(self._width)
-                (self.array.memory + offset + first + k).store(value, mask)
+        call_as_function(code, move, *self._source(is_direct), buffer)
+        with code.when(~is_direct), code.loop(0, lanes) as lane:
+            row, first, present = self._row(lane)
+            with code.when(present):
+                code.copy_bytes(*self._overlap(row, first, self._staged(lane)))
 
     def address(self) -> Memory:
         """Of the first row's lowest cell, wherever that is."""
-        cell, array = self._lowest(0), self.array
-        return array.memory + sum(cell[axis] * stride for axis, stride in array.strides.items())
+        return self.array.memory + self._offset(0)
 
     @property
     def _elements(self) -> int:
         return self.array.strides[self.band.plan.column_axis]
 
     @property
-    def _width(self) -> int:
-        return host.target().lanes([self.array.memory.dtype])
-
-    @property
     def _size(self) -> int:
         return self.length * self._elements
+
+    @property
+    def _width(self) -> int:
+        return self.array.sizes[self.band.plan.column_axis]
 
     def _lowest(self, lane: Int | int) -> dict[int, Int]:
         band, plan = self.band, self.band.plan
@@ -147,23 +140,70 @@ class Rows:
         cell = band.cell(self.row + lane * plan.vectors, time)
         return {axis: index + self.plane.get(axis, 0) for axis, index in cell.items()}
 
-    def _is_inside(self) -> Int:
-        plan, tests = self.band.plan, []
-        for cell in self._lowest(0), self._lowest(plan.lanes - 1):
-            for axis, size in self.array.sizes.items():
-                room = size - self.length if axis == plan.column_axis else size - 1
-                tests += [cell[axis] >= 0, cell[axis] <= room]
-        return functools.reduce(Int.__and__, tests)
+    def _offset(self, lane: int) -> Any:
+        cell = self._lowest(lane)
+        return sum(cell[axis] * stride for axis, stride in self.array.strides.items())
+
+    def _has_rows(self) -> Int:
+        sizes = self.array.sizes.items()
+        return self._within({a: n - 1 for a, n in sizes if a != self.band.plan.column_axis})
+
+    def _has_columns(self) -> Int:
+        return self._within({self.band.plan.column_axis: self._width - self.length})
+
+    def _within(self, greatest: Mapping[int, int]) -> Int:
+        result = Int(self.row.code, I1(1))
+        for cell in self._lowest(0), self._lowest(self.band.plan.lanes - 1):
+            for axis, most in greatest.items():
+                result &= (cell[axis] >= 0) & (cell[axis] <= most)
+        return result
+
+    def _row(self, lane: Int | int) -> tuple[Memory, Int, Int]:
+        """Where a lane's row begins, its lowest column, and whether there is such a row."""
+        cell = self._lowest(lane)
+        first = cell.pop(self.band.plan.column_axis)
+        offset, present = self.array.offset(cell)
+        return self.array.memory + offset, first, present
+
+    def _overlap(self, row: Memory, first: Int, copy: Memory) -> tuple[Any, Any, Int]:
+        """Where the columns that exist begin in a row and in its copy, and their size in bytes."""
+        start, stop = ((end - first).max(0).min(self.length) for end in (0, self._width))
+        here, there = row + (first + start) * self._elements, copy + start * self._elements
+        return here.pointer, there.pointer, (stop - start) * self._elements * row.dtype.itemsize
+
+    def _copy_row(self, lane: Int | int, target: Memory) -> None:
+        code, (row, first, present) = target.code, self._row(lane)
+        with code.when(present):
+            source, copy, size = self._overlap(row, first, target)
+            code.copy_bytes(copy, source, size)
+        with code.when(~present):
+            code.zero_bytes(target.pointer, self._size * target.dtype.itemsize)
+
+    def _extend_row(
+        self, lane: Int | int, target: Memory, step: int, touched: tuple[int, int]
+    ) -> None:
+        code, (row, first, present) = target.code, self._row(lane)
+        outside = (touched[0], 0), (self._width, touched[1] + 1)
+        for rule, (low, high) in zip(self.array.rules[self.band.plan.column_axis], outside):
+            if low >= high:
+                continue
+            start, stop = (low - first).max(0), (high - first).min(self.length)
+            with code.when(present), code.loop(start, stop) as k:
+                source = row + source_index(first + k, self._width, (rule, rule)) * self._elements
+                for element in range(self._elements):
+                    value = (source + element).load_scalar()
+                    place = target + (k * self._elements + element) * step
+                    place.store_scalar(value.type(None) if rule == "zero" else value)
 
     def _staged(self, lane: Int | int) -> Memory:
         return self.band.staging.viewed_as(self.array.memory.dtype) + lane * self._size
 
-    def _source(self, is_inside: Int) -> tuple[Memory, Int]:
+    def _source(self, is_direct: Int) -> tuple[Memory, Int]:
         """The first row and the step to the next, in the array or else in the staging area."""
-        code, staged = is_inside.code, self._staged(0)
-        pointer = code.select(is_inside.value, self.address().pointer, staged.pointer)
+        code, staged = is_direct.code, self._staged(0)
+        pointer = code.select(is_direct.value, self.address().pointer, staged.pointer)
         stride = code.int(self.band.plan.vectors * self.band.row_stride(self.array))
-        return Memory(code, pointer, staged.dtype), stride.where(is_inside, self._size)
+        return Memory(code, pointer, staged.dtype), stride.where(is_direct, self._size)
 
 
 def _to_vectors(lanes: int, size: int, code: Code, rows: Memory, stride: Int, out: Memory) -> None:

@@ -9,20 +9,25 @@ from collections.abc import Iterator
 
 from jaxstencil._base.sizes import ceil_div, floor_power_of_two, round_up, steps_of
 from jaxstencil._compiler.scalar.sweep import ScalarSweep
-from jaxstencil._ir.program import chain_of, in_order
+from jaxstencil._ir.kernel import Tap
+from jaxstencil._ir.program import in_order
 from jaxstencil._ir.sweep import Offset, Sweep, is_earlier
 from jaxstencil.lowering.llvm import host, native
 
 # The buffers of one tile, which share the first-level cache with the rows that they mirror.
 _TILE_BYTES = 16384
-_LEAST_STEPS, _MOST_STEPS = 32, 256
+_LEAST_STEPS, _MOST_STEPS = 64, 256
 # More rows than this at once are more than the cache's ways can hold.
 _MOST_ROWS = 32
 # Past this many in a step, further vectors only add spills and time to compile.
 _MOST_OPERATIONS = 600
-# In cycles: an operation that the next waits for, one that overlaps others, moving a vector in or
-# out of a buffer, starting on a tile's buffer, and a value of an array that XLA must transpose.
-_LATENCY, _OVERLAPPED, _MOVED, _STARTED, _TRANSPOSED = 3.5, 0.5, 3, 60, 4
+# In cycles: an operation that the next waits for, and one that overlaps others; moving lanes across
+# a vector, and a value through memory; transposing a vector, and a value by XLA; starting on a
+# vector's buffer, and on a row that meets an end of the array.
+_LATENCY, _OVERLAPPED = 3, 0.5
+_SHUFFLED, _RELOADED = 10, 8
+_MOVED, _TRANSPOSED = 5, 4
+_STARTED, _ENDED = 40, 25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,17 +95,40 @@ class Schedule:
 
 def schedule(sweep: Sweep, scalar: ScalarSweep) -> Schedule:
     """The one with the least estimated time."""
-    nodes, rank = in_order(scalar.interior_values), len(sweep.reverse)
-    operations, chain = chain_of(node for node in nodes if node.args)
+    kernel, rank, nodes = sweep.kernel, len(sweep.reverse), in_order(scalar.interior_values)
+    operations, chains = sum(bool(node.args) for node in nodes), _chains(sweep, scalar)
     widest = host.target().lanes(node.dtype for node in in_order(scalar.values))
-    moved = [x for x in [*scalar.operands[: sweep.count], *sweep.kernel.results] if x.ndim >= rank]
+    moved = [x for x in [*scalar.operands[: sweep.count], *kernel.results] if x.ndim >= rank]
     values = sum(math.prod(x.shape[rank:]) for x in moved)
     cell_bytes = sum(math.prod(x.shape[rank:]) * x.dtype.itemsize for x in moved)
+    taps = [(tap, element) for tap, element in scalar.taps if len(tap.spans) == rank]
 
     def cycles(plan: Schedule) -> float:
-        busy = plan.vectors * (_OVERLAPPED * operations + _MOVED * values)
-        tile = plan.steps * max(busy, _LATENCY * chain) + _STARTED * (plan.vectors * values + 1)
-        return math.prod(plan.counts.values()) * plan.tiles * tile
+        axes = plan.row_axis, plan.column_axis
+        planes = {
+            (tap.operand, element, *(span for span in tap.spans if span.axis not in axes))
+            for tap, element in taps
+            if not (tap.operand in sweep.feeds and plan.is_near(sweep.offset(tap)))
+        }
+        buffers = plan.vectors * (len(planes) + len(scalar.values))
+        waiting = max(
+            (
+                (
+                    _LATENCY * chain
+                    + _SHUFFLED * bool(offset[plan.row_axis] and plan.lanes > 1) / plan.vectors
+                    + _RELOADED * (plan.delay(offset) > 1)
+                )
+                / plan.delay(offset)
+                for offset, chain in chains.items()
+                if plan.is_near(offset)
+            ),
+            default=0,
+        )
+        step = max(waiting, plan.vectors * operations * _OVERLAPPED)
+        step += buffers * (_MOVED if plan.lanes > 1 else 1)
+        at_ends = min(plan.tiles, 2 + 2 * plan.skew * (plan.rows - 1) / plan.steps)
+        band = plan.tiles * (plan.steps * step + _STARTED * buffers)
+        return math.prod(plan.counts.values()) * (band + at_ends * buffers * plan.lanes * _ENDED)
 
     def elapsed(plan: Schedule) -> float:
         copied = (plan.column_axis < rank - 1) * values * math.prod(sweep.kernel.shape)
@@ -126,14 +154,31 @@ def ways(sweep: Sweep, widest: int, operations: int, cell_bytes: int) -> Iterato
             if vectors > 1 and (rows > _MOST_ROWS or vectors * operations > _MOST_OPERATIONS):
                 continue
             above = [d for d in sweep.dependences if d[row] and _is_in_band(d, row, column, rows)]
-            skew = max([0, *(ceil_div(d[column] + 1, -d[row]) for d in above)])
-            duration = shape[column] + skew * (rows - 1)
+            least = max([0, *(ceil_div(d[column] + 1, -d[row]) for d in above)])
             longest = min(max(_TILE_BYTES // (rows * cell_bytes), _LEAST_STEPS), _MOST_STEPS)
-            tiles = ceil_div(duration, floor_power_of_two(longest))
             counts = {a: ceil_div(n, rows) if a == row else n for a, n in enumerate(shape)}
             del counts[column]
-            steps = round_up(ceil_div(duration, tiles), host.target().lanes([]))
-            yield Schedule(row, column, lanes, vectors, skew, steps, tiles, counts)
+            # With more delay than it needs, a row waits less for the one above.
+            for skew in {least, *[max(least, 2), round_up(least, 4)] * bool(above)}:
+                duration = shape[column] + skew * (rows - 1)
+                tiles = ceil_div(duration, floor_power_of_two(longest))
+                steps = round_up(ceil_div(duration, tiles), host.target().lanes([]))
+                yield Schedule(row, column, lanes, vectors, skew, steps, tiles, counts)
+
+
+def _chains(sweep: Sweep, scalar: ScalarSweep) -> dict[Offset, int]:
+    """For each dependence, the most operations from that read to a value that is read again."""
+    fed = [
+        x for x, (result, _) in zip(scalar.interior_values, scalar.places) if result in sweep.fed
+    ]
+    depths, chains = dict.fromkeys(fed, 0), dict[Offset, int]()
+    for node in reversed(in_order(fed)):
+        for arg in node.args:
+            depths[arg] = max(depths.get(arg, 0), depths[node] + 1)
+        tap = getattr(node.params.get("label"), "read", None)
+        if isinstance(tap, Tap) and tap.operand in sweep.feeds:
+            chains[sweep.offset(tap)] = max(chains.get(sweep.offset(tap), 0), depths[node])
+    return chains
 
 
 def _axes(sweep: Sweep) -> Iterator[tuple[int, int]]:

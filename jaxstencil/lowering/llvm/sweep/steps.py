@@ -49,8 +49,9 @@ class Steps:
             if histories[result].first
             for v in self.vectors
         }
+        following = tile.following()
         with code.loop(0, plan.steps) as step:
-            tile.prefetch(step)
+            tile.prefetch(following, step)
             self._step(step)
 
     def _step(self, step: Int) -> None:

@@ -72,11 +72,11 @@ class Tile:
                 stop = stop.where(~is_interior, buffer.rows.start)
             with code.loop(buffer.rows.start, stop) as row:
                 rows = self._rows(self.operands[stream.operand], stream.plane, buffer, row)
-                rows.read(self._row(buffer, row), self._reach(buffer))
+                rows.read(self._row(buffer, row), buffer.touched)
         for result, buffer in self.buffers.above.items():
             with code.loop(buffer.rows.start, 0) as row:
                 rows = self._rows(self._last_rows(result), {}, buffer, row)
-                rows.read_row(0, self._row(buffer, row), self._reach(buffer))
+                rows.read_first(self._row(buffer, row), buffer.touched)
 
     def drain(self) -> None:
         code, plan = self.code, self.band.plan
@@ -93,22 +93,33 @@ class Tile:
                 source, _ = self._run(history, row, plan.steps + history.first, -history.first)
                 code.copy_bytes(target, source, size)
 
-    def prefetch(self, step: Int) -> None:
-        """Ask for one step's share of the next tile, so that memory works while the steps wait."""
+    def following(self) -> list[tuple[Array, Memory]]:
+        """Where the next tile begins in each array that it moves. It may be in the next band."""
         band, plan, buffers = self.band, self.band.plan, self.buffers
         streams = [x for x in dict.fromkeys(buffers.streams.values()) if x.is_read_inside]
         planes = [(self.operands[stream.operand], stream.plane) for stream in streams]
         planes += [(x, {}) for i, x in enumerate(self.results) if buffers.kept_rows(i) is None]
-        for array, plane in planes if plan.rows > 1 else ():
-            following = Rows(
-                band, array, plane, self.code.int(0), self.time + plan.steps, plan.steps
-            )
-            line = _CACHE_LINE // array.memory.dtype.itemsize
+        time, last = self.time + plan.steps, list(plan.counts)[-1]
+        is_in_band = time < plan.tiles * plan.steps
+        further = band.corner[last] + (plan.rows if last == plan.row_axis else 1)
+        corner = band.corner | {last: band.corner[last].where(is_in_band, further)}
+        band, time = dataclasses.replace(band, corner=corner), time.where(is_in_band, 0)
+        return [
+            (array, Rows(band, array, plane, self.code.int(0), time, plan.steps).address())
+            for array, plane in planes
+            if plan.rows > 1 and plan.row_axis in array.sizes
+        ]
+
+    def prefetch(self, following: Sequence[tuple[Array, Memory]], step: Int) -> None:
+        """Ask for one step's share of the next tile, so that memory works while the steps wait."""
+        plan = self.band.plan
+        for array, start in following:
+            line = _CACHE_LINE // start.dtype.itemsize
             share = plan.rows * array.strides[plan.column_axis]
-            for k in range(ceil_div(share, line) if plan.row_axis in array.sizes else 0):
-                index = step * share // line + k
+            for k in range(ceil_div(share, line)):
+                index = (step * share + k * line) // line
                 row, column = index & (plan.rows - 1), index // plan.rows
-                (following.address() + row * band.row_stride(array) + column * line).prefetch()
+                (start + row * self.band.row_stride(array) + column * line).prefetch()
 
     @property
     def _is_backwards(self) -> bool:
@@ -128,13 +139,6 @@ class Tile:
 
     def _rows(self, array: Array, plane: dict[int, int], buffer: Buffer, row: Int) -> Rows:
         return Rows(self.band, array, plane, row, self.time + buffer.first, buffer.length)
-
-    def _reach(self, buffer: Buffer) -> int:
-        plan = self.band.plan
-        rows = max(plan.rows - plan.vectors + buffer.rows.stop, -buffer.rows.start)
-        overrun = plan.tiles * plan.steps - self.band.sweep.kernel.shape[plan.column_axis]
-        ahead = buffer.first + buffer.length - plan.steps + overrun
-        return max(plan.skew * rows - buffer.first, ahead + plan.skew * max(-buffer.rows.start, 0))
 
     def _last_rows(self, result: int) -> Array:
         """A result, as the band after sees it. The array may hold only each band's last rows."""
