@@ -142,18 +142,78 @@ def kalman(report):
 
 @in_double_precision
 def small_chunk(report):
-    sos, x = scipy.signal.butter(8, 0.2, output="sos"), np.array(noise(8, 512))
-    zi = np.zeros((4, 8, 2))
-    contenders = {
-        "jaxstencil": lambda: signal.sosfilt(sos, x, zi=zi),
-        "SciPy": lambda: scipy.signal.sosfilt(sos, x, zi=zi),
-    }
-    harness.assert_agree(*(run() for run in contenders.values()), 1e-12)
-    job = "an eager sosfilt on a NumPy chunk, 4 sections, 8x512 f64"
-    report.times(job, harness.race(contenders, seconds=1, calls=200))
+    sos = scipy.signal.butter(8, 0.2, output="sos")
+    for name, shape in ("256", (256,)), ("8x512", (8, 512)):
+        x, zi = np.array(noise(*shape)), np.zeros((4, *shape[:-1], 2))
+        for state, options in ("", {}), (", with its state", {"zi": zi}):
+            contenders = {
+                "jaxstencil": functools.partial(signal.sosfilt, sos, x, **options),
+                "SciPy": functools.partial(scipy.signal.sosfilt, sos, x, **options),
+            }
+            harness.assert_agree(*(run() for run in contenders.values()), 1e-12)
+            job = f"an eager sosfilt on a NumPy chunk{state}, 4 sections, {name} f64"
+            report.times(job, harness.race(contenders, seconds=1, calls=200))
 
 
-JOBS = [ema, ema_gradient, sosfilt, lfilter, kalman, small_chunk]
+def comb_by_index(state, x):
+    line, place = state
+    y = x + 0.7 * line[place]
+    return (line.at[place].set(y), (place + 1) % len(line)), y
+
+
+def comb_by_shift(line, x):
+    y = x + 0.7 * line[-1]
+    return jnp.concatenate([y[None], line[:-1]]), y
+
+
+def comb(report):
+    line = jnp.zeros(1500)
+    forms = ("an index", comb_by_index, (line, 0), (1, 0)), ("a shift", comb_by_shift, line, 1)
+    for name, step, start, ranks in forms:
+        for shape in (48_000,), (64, 48_000):
+            x, scanned = noise(*shape, dtype=np.float32), functools.partial(lax.scan, step, start)
+            options = {"state_ndim": ranks}
+            contenders = {
+                "jaxstencil": functools.partial(
+                    jaxstencil.scan_along_axis, step, start, x, **options
+                ),
+                "lax.scan": functools.partial(
+                    jax.jit(jax.vmap(scanned) if x.ndim > 1 else scanned), x
+                ),
+            }
+            first = harness.timed(contenders["jaxstencil"])
+            harness.assert_agree(*(run() for run in contenders.values()))
+            job = (
+                f"comb filter by {name}, a line of 1,500, {'x'.join(map('{:,}'.format, shape))} f32"
+            )
+            report.times(job, harness.race(contenders, seconds=1))
+            if x.ndim == 1:
+                report.figure(f"{job}: the first call", first, "s")
+
+
+@in_double_precision
+def ewm(report):
+    import pandas as pd
+    import polars as pl
+
+    for shape in (1_000_000,), (64, 100_000):
+        host = np.where(np.random.default_rng(1).random(shape) < 0.1, np.nan, noise(*shape))
+        x, frame = jnp.asarray(host), pd.DataFrame(host.T)
+        columns = pl.DataFrame(list(np.atleast_2d(host))).fill_nan(None)
+        contenders = {
+            "jaxstencil": lambda x=x: signal.ewm(x, 0.05)[0],
+            "pandas": lambda frame=frame: frame.ewm(alpha=0.05).mean(),
+            "polars": lambda columns=columns: columns.select(pl.all().ewm_mean(alpha=0.05)),
+        }
+        ours, *others = (np.atleast_2d(run()) for run in contenders.values())
+        # polars leaves a gap empty, where pandas repeats the last mean.
+        is_given = np.atleast_2d(~np.isnan(host))
+        harness.assert_agree([ours, ours[is_given]], [others[0].T, others[1].T[is_given]], 1e-12)
+        job = f"ewm with 10% gaps, {'x'.join(map('{:,}'.format, shape))} f64"
+        report.times(job, harness.race(contenders))
+
+
+JOBS = [ema, ema_gradient, ewm, sosfilt, lfilter, kalman, comb, small_chunk]
 
 if __name__ == "__main__":
     harness.main("recurrences", JOBS, sys.argv[1:])

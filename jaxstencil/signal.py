@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._api.arguments.checks import static_int
+from jaxstencil._api.arguments.checks import static_bool, static_int
 from jaxstencil._api.arguments.convert import as_array, as_wide_array, is_ready, unfit_value
 from jaxstencil._api.recurrences import lanes, parts
 from jaxstencil._api.recurrences.scan import scan_along_axis
@@ -19,7 +20,7 @@ from jaxstencil._api.stencils.convolution import convolved
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.scan_along_axis import scan_along_axis_p
 
-__all__ = ["ema", "lfilter", "sosfilt"]
+__all__ = ["ema", "ewm", "lfilter", "sosfilt"]
 
 # A step is unrolled over its sections, so the time to compile it grows with their number.
 _MOST_SECTIONS = 128
@@ -42,6 +43,40 @@ def ema(
     return _ema(*_arrays(x=x, alpha=alpha, state=state), **_options(axis, backend))
 
 
+def ewm(
+    x: Any,
+    alpha: Any,
+    state: Any = None,
+    *,
+    axis: int = -1,
+    adjust: bool = True,
+    ignore_na: bool = False,
+    backend: str = "auto",
+) -> tuple[Any, Any]:
+    """The values of pandas's `ewm(alpha=alpha).mean()`, as `(y, final state)`.
+
+    A NaN is a gap, and so is an infinity, as in pandas. `alpha` broadcasts against the other axes
+    of `x`. `state` is None at the start, and then the pair `(mean, weight)` that came back.
+    """
+    if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+        raise TypeError(
+            f"state must be None, or the pair (mean, weight) that ewm returned; got {state!r:.80}."
+        )
+    mean, weight = (math.nan, 0.0) if state is None else state
+    x, alpha, mean, weight = _arrays(x=x, alpha=alpha, mean=mean, weight=weight)
+    if any(map(jnp.iscomplexobj, (x, alpha, mean, weight))):
+        raise TypeError("ewm takes real values. Pass the real and the imaginary part separately.")
+    if not isinstance(alpha, jax.core.Tracer):
+        known = np.asarray(alpha)
+        if not np.all((known > 0) & (known <= 1)):
+            raise ValueError(f"alpha must be above 0 and at most 1, got {alpha}.")
+    flags = {
+        "adjust": static_bool(adjust, "adjust"),
+        "ignore_na": static_bool(ignore_na, "ignore_na"),
+    }
+    return _ewm(x, alpha, mean, weight, **flags, **_options(axis, backend))
+
+
 def lfilter(
     b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None, *, backend: str = "auto"
 ) -> Any:
@@ -60,7 +95,9 @@ def lfilter(
             )
     if not isinstance(a, jax.core.Tracer) and np.ravel(np.asarray(a))[0] == 0:
         raise ValueError("a[0] must not be 0, since it divides the other coefficients.")
-    _warn_of_underflow("b", b, "Use sosfilt, with the gain shared between its sections")
+    if not isinstance(b, jax.core.Tracer):
+        fix = "Use sosfilt, with the gain shared between its sections"
+        _warn_of_underflow("b", float(np.abs(np.asarray(b)).max()), fix)
     y, zf = _lfilter(b, a, x, zi, **_options(axis, backend))
     return y if zi is None else (y, zf)
 
@@ -71,22 +108,18 @@ def sosfilt(sos: Any, x: Any, axis: int = -1, zi: Any = None, *, backend: str = 
     Returns `y`, or `(y, zf)` if `zi` is given. `zi[section]` has the shape of `x`, with 2 delays
     on `axis`. Its other axes may have size 1 or be left out together, and a scalar fills it.
     """
-    sos, x, zi = _arrays(sos=sos, x=x, zi=zi)
-    if np.ndim(sos) > 2 or np.shape(sos)[-1:] != (6,) or not np.size(sos):
-        raise ValueError(
-            f"sos must have shape (sections, 6), with at least one section; got {np.shape(sos)}. "
-            "Use jax.vmap for a bank of filters."
-        )
-    if np.size(sos) > 6 * _MOST_SECTIONS:
-        raise ValueError(
-            f"sos has {len(sos)} sections, and the limit is {_MOST_SECTIONS}. Apply them in parts."
-        )
-    if not isinstance(sos, jax.core.Tracer):
+    # On a short chunk each call of a check costs as much as the filter, so the usual call has few.
+    if not (is_ready(sos) and is_ready(x) and (zi is None or is_ready(zi))):
+        sos, x, zi = _arrays(sos=sos, x=x, zi=zi)
+    if type(axis) is not int or not (type(backend) is str and backend == "auto"):
+        axis = _options(axis, backend)["axis"]
+    if isinstance(sos, jax.core.Tracer):
+        _check_shape_of_sections(sos.shape)
+    else:
         known = np.asarray(sos)
-        if np.any(known[..., 3] != 1):
-            raise ValueError("sos[:, 3] must be all ones. Divide each section by its sos[i, 3].")
-        _warn_of_underflow("sos[:, :3]", known[..., :3], "Share the gain between the sections")
-    y, zf = _sosfilt(sos, x, zi, **_options(axis, backend))
+        if (gain := _checked_gain(known.tobytes(), known.dtype, known.shape)) < _LEAST_SAFE_GAIN:
+            _warn_of_underflow("sos[:, :3]", gain, "Share the gain between the sections")
+    y, zf = _sosfilt(sos, x, zi, axis=axis, backend=backend)
     return y if zi is None else (y, zf)
 
 
@@ -107,6 +140,45 @@ def _ema(x: Any, alpha: Any, state: Any, *, axis: int, backend: str) -> tuple[An
 def _ema_step(state: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
     y = state + (x - state) * alpha
     return y, y
+
+
+@functools.partial(jax.jit, static_argnames=("adjust", "ignore_na", "axis", "backend"))
+def _ewm(
+    x: Any, alpha: Any, mean: Any, weight: Any, *, adjust: bool, ignore_na: bool, **options: Any
+) -> tuple[Any, Any]:
+    x, mean, weight, alpha = _promoted([x, mean, weight], [alpha])
+    dtype, time = x.dtype, lanes.time_axis("x", x, options["axis"])
+    named = ("alpha", alpha), ("state[0]", mean), ("state[1]", weight)
+    lanes.broadcast([lanes.Operand("x", x, time), *(lanes.Operand(*each) for each in named)])
+    # A weight in 16 bits would stop growing after a few hundred samples.
+    wide = jnp.promote_types(dtype, np.float32)
+    mean, weight, alpha = (each.astype(wide) for each in (mean, weight, alpha))
+
+    def step(state: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
+        """The mean waits for no division, and no NaN enters any arithmetic."""
+        mean, weight, blank = state
+        is_given = jnp.isfinite(x)
+        x = jnp.where(is_given, x, 0).astype(wide)
+        lost = weight * (jnp.where(is_given, alpha, 0) if ignore_na else alpha)
+        older, full = weight - lost, wide.type(1) if adjust else alpha
+        fresh = jnp.where(is_given, full, 0)
+        # From the end that weighs more, so that a large value that is forgotten leaves no error.
+        is_new = older < fresh
+        share = jnp.where(is_new, -older, fresh) / (older + full)
+        mean = jnp.where(is_new, x, mean) + (x - mean) * share
+        weight = weight + fresh - lost if adjust else jnp.where(is_given, 1, older)
+        blank = jnp.where(is_given, 0, blank)
+        return (mean, weight, blank), (mean + blank).astype(dtype)
+
+    # The third is NaN until a value has come, and then 0.
+    start = [
+        jnp.where(jnp.isnan(mean), *pair)
+        for pair in [(0, mean), (0, weight), (np.nan, wide.type(0))]
+    ]
+    (mean, weight, blank), y = scan_along_axis(
+        step, tuple(start), x, alpha, state_ndim=0, **options
+    )
+    return y, (mean + blank, weight)
 
 
 @_compiled
@@ -147,8 +219,12 @@ def _sosfilt(sos: Any, x: Any, zi: Any, *, axis: int, backend: str) -> tuple[Any
     state = _delays(state, zi is not None, (len(sos),), x.shape, axis, 2)
     delays = tuple(jnp.unstack(each, axis=axis) for each in state)
     # A traced sos[:, 3] cannot be checked, so it is honoured.
-    sections = tuple(map(jnp.unstack, sos / sos[:, 3:4]))
-    delays, y = _run(_cascade_step, delays, x, sections, axis=axis, backend=backend)
+    sos = sos / sos[:, 3:4]
+    # Taken apart in the step, where generated code reads each value by its address.
+    step = lambda state, x: _cascade_step(
+        state, x, parts.split([*map(jnp.unstack, jnp.unstack(sos))])
+    )
+    delays, y = _run(step, delays, x, axis=axis, backend=backend)
     return y, jnp.stack([jnp.stack(each, axis) for each in delays])
 
 
@@ -221,12 +297,31 @@ def _array(value: Any, name: str) -> Any:
     return as_array(array.astype(np.float64) if is_wide else array, name)
 
 
-def _warn_of_underflow(name: str, numerators: Any, fix: str) -> None:
+def _check_shape_of_sections(shape: tuple[int, ...]) -> None:
+    if len(shape) > 2 or shape[-1:] != (6,) or 0 in shape:
+        raise ValueError(
+            f"sos must have shape (sections, 6), with at least one section; got {shape}. "
+            "Use jax.vmap for a bank of filters."
+        )
+    if len(shape) == 2 and shape[0] > _MOST_SECTIONS:
+        raise ValueError(
+            f"sos has {shape[0]} sections, and the limit is {_MOST_SECTIONS}. Apply them in parts."
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def _checked_gain(sos: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> float:
+    """The least of any section."""
+    _check_shape_of_sections(shape)
+    sections = np.frombuffer(sos, dtype).reshape(-1, 6)
+    if np.any(sections[:, 3] != 1):
+        raise ValueError("sos[:, 3] must be all ones. Divide each section by its sos[i, 3].")
+    return min(filter(None, np.abs(sections[:, :3]).max(-1).tolist()), default=1)
+
+
+def _warn_of_underflow(name: str, gain: float, fix: str) -> None:
     """SciPy puts all of a design's gain in one numerator, and a narrow band's gain is minute."""
-    if isinstance(numerators, jax.core.Tracer) or jax.config.jax_enable_x64:
-        return
-    gains = np.abs(np.atleast_2d(np.asarray(numerators))).max(-1).tolist()
-    if (gain := min(filter(None, gains), default=1)) < _LEAST_SAFE_GAIN:
+    if 0 < gain < _LEAST_SAFE_GAIN and not jax.config.jax_enable_x64:
         warnings.warn(
             f"{name} has a gain of {gain:.0e}, so products underflow in single precision and the "
             f"output may be all zeros. {fix}, or turn on jax_enable_x64.",

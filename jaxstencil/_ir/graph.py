@@ -252,3 +252,8 @@ def holds_code(step: Step) -> bool:
 
 def may_index(step: Step) -> bool:
     return step.name in LOOK_UPS or holds_code(step)
+
+
+def is_write(step: Step) -> bool:
+    """Whether it changes its first operand at indices that others give."""
+    return step.name == "dynamic_update_slice" or step.name.startswith("scatter")

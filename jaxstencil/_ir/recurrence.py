@@ -22,6 +22,9 @@ from jaxstencil._ir.graph import Value
 # the domain's other axes. Its remaining axes belong to the item that one lane sees at one time.
 Layout = tuple[int, ...]
 
+# A state with more values than this stays in memory, if a step touches few of them.
+MOST_IN_REGISTERS = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Domain:

@@ -6,6 +6,7 @@ the operands are the only residuals, and forward mode stores nothing.
 The adjoint runs the other way. It carries the cotangent of s and a running sum for that of p, and
 puts out the cotangent of x. It cannot carry s backwards, so a pass in the first direction records
 those states that its coefficients read. A step that is linear in what is differentiated reads none.
+Of a large state, it records only the small values that a step takes from it.
 """
 
 from __future__ import annotations
@@ -21,7 +22,8 @@ from jaxstencil._base.sizes import comparable
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Request, Value
 from jaxstencil._ir.jaxprs import of_some
-from jaxstencil._ir.recurrence import Layout, Recurrence, assemble, collect
+from jaxstencil._ir.recurrence import MOST_IN_REGISTERS, Layout, Recurrence, assemble, collect
+from jaxstencil._transforms.sparse_sums import with_sparse_sums
 
 Apply = Callable[[Recurrence, Sequence[Any]], list[Any]]
 
@@ -127,8 +129,11 @@ def transpose(
         *(_Label("error", i) for i in compensated),
     ]
 
+    picks = _picks(recurrence, dependent)
+
     def step(request: Request) -> list[Any]:
-        pulled = _pull_back(recurrence, items, linear, dependent, states + driven, request)
+        known = {value: request(_Label("pick", k), value.aval) for k, value in enumerate(picks)}
+        pulled = _pull_back(recurrence, items, linear, dependent, states + driven, request, known)
         totals, errors = [], []
         for i in sums:
             total = request(_Label("sum", i), items[i])
@@ -138,31 +143,38 @@ def transpose(
                 errors.append(request(_Label("error", i), items[i]) + lost)
         return [*(pulled[i] for i in states), *totals, *errors, *(pulled[i] for i in streams)]
 
+    recordable = {
+        _Label("primal", i): Value(x.aval, label=i) for i, x in enumerate(recurrence.updates)
+    }
+    recordable |= {_Label("pick", k): value for k, value in enumerate(picks)}
+
     def layout_of(label: _Label) -> Layout:
+        if label in recordable:
+            return domain.axes
         if label.role == "primal":
-            return domain.axes if label.number < count else recurrence.layouts[label.number]
+            return recurrence.layouts[label.number]
         is_given = label.role == "cotangent" and label.number in cotangents
         return recurrence.result_layouts[label.number] if is_given else ()
 
-    values = graph.trace(step)
+    values = with_sparse_sums(graph.trace(step))
     adjoint, labels = assemble(
         dataclasses.replace(domain, reverse=not domain.reverse),
         layout_of,
         dict(zip(carried, values)),
         values[len(carried) :],
         [label for label in carried if label.number in unknown],
-        spent={_Label("primal", i) for i in range(count)},
+        spent=recordable,
     )
-    recorded = [number for role, number in labels if role == "primal" and number < count]
+    recorded = {label: recordable[label] for label in labels if label in recordable}
     histories = _histories(recurrence, operands, recorded, apply)
 
     def operand(role: str, number: int) -> Any:
         if role == "primal":
-            return histories.get(number, operands[number])
+            return operands[number]
         is_given = role == "cotangent" and number in cotangents
         return cotangents[number] if is_given else _zeros(items[number])
 
-    results = apply(adjoint, [operand(*label) for label in labels])
+    results = apply(adjoint, [histories[x] if x in histories else operand(*x) for x in labels])
     found: dict[int, Any] = {}
     numbers = [*(label.number for label in labels[: len(adjoint.updates)]), *streams]
     for i, result, layout in zip(numbers, results, adjoint.result_layouts):
@@ -190,11 +202,11 @@ def _pull_back(
     dependent: set[Value],
     results: Sequence[int],
     request: Request,
+    known: dict[Value, Any],
 ) -> dict[int, Any]:
     """The cotangents of one step's `linear` items, from those of its `results`."""
     results = [i for i in results if recurrence.body[i] in dependent]
     outputs = [recurrence.body[i] for i in results]
-    known: dict[Value, Any] = {}
     graph.evaluate(
         [value for value in graph.ancestors(outputs) if value not in dependent],
         lambda value: request(_Label("primal", value.label), items[value.label]),
@@ -210,21 +222,35 @@ def _pull_back(
     ]
 
 
+def _picks(recurrence: Recurrence, dependent: set[Value]) -> list[Value]:
+    """The small values that a step computes straight from a large state that is known."""
+    large, picks = set[Value](), []
+    for value in graph.ancestors(recurrence.body):
+        is_state = value.label is not None and value.label < len(recurrence.updates)
+        is_taken = value.step is not None and not large.isdisjoint(value.step.inputs)
+        if value not in dependent and (is_state or is_taken):
+            if value.aval.size > MOST_IN_REGISTERS:
+                large.add(value)
+            elif is_taken and value.aval.dtype != jax.dtypes.float0:
+                picks.append(value)
+    return picks
+
+
 def _histories(
-    recurrence: Recurrence, operands: Sequence[Any], states: Sequence[int], apply: Apply
-) -> dict[int, Any]:
-    """The value that each of `states` has before each step."""
-    if not states:
+    recurrence: Recurrence, operands: Sequence[Any], wanted: Mapping[_Label, Value], apply: Apply
+) -> dict[_Label, Any]:
+    """Some of a step's values, at every step."""
+    if not wanted:
         return {}
     recorder, used = assemble(
         recurrence.domain,
         recurrence.layouts.__getitem__,
         dict(enumerate(recurrence.updates)),
-        [Value(recurrence.updates[i].aval, label=i) for i in states],
+        list(wanted.values()),
         (),
     )
     results = apply(recorder, [operands[i] for i in used])
-    return dict(zip(states, results[len(recorder.updates) :]))
+    return dict(zip(wanted, results[len(recorder.updates) :]))
 
 
 def _rounding_error(first: Any, second: Any, total: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ Shape = tuple[int, ...]
 
 # Each reading of the state that is tried costs one trace of the step.
 _MOST_READINGS = 32
+_MOST_STREAM_READINGS, _MOST_LEAVES_TRIED = 3, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +53,12 @@ def leaves(name: str, tree: Any) -> list[Operand]:
     return [Operand(name + jax.tree_util.keystr(path), leaf) for path, leaf in paths]
 
 
-def streams(xs: Any, axis: int) -> list[Operand]:
-    found = leaves("xs", xs)
+def streams(xs: Any, axis: int, ranks: Sequence[int]) -> list[Operand]:
+    """`ranks` are those of what a step sees of each leaf."""
+    found = [dataclasses.replace(x, item_rank=rank) for x, rank in zip(leaves("xs", xs), ranks)]
     if not found:
         raise ValueError(f"xs must hold an array, which sets the number of steps; got {xs!r}.")
-    times = [time_axis(x.name, x.array, axis) for x in found]
+    times = [time_axis(x.name, x.array, axis, x.item_rank) for x in found]
     lengths = {x.name: x.array.shape[time] for x, time in zip(found, times)}
     if len(set(lengths.values())) > 1:
         raise ValueError(
@@ -65,11 +68,33 @@ def streams(xs: Any, axis: int) -> list[Operand]:
     return [dataclasses.replace(x, time=time) for x, time in zip(found, times)]
 
 
-def time_axis(name: str, array: Any, axis: int) -> int:
-    if not -array.ndim <= axis < array.ndim:
-        fix = f"Choose from {-array.ndim} to {array.ndim - 1}" if array.ndim else "Pass an array"
-        raise ValueError(f"axis {axis} is out of range for {name}, of shape {array.shape}. {fix}.")
-    return axis % array.ndim
+def time_axis(name: str, array: Any, axis: int, item_rank: int = 0) -> int:
+    if not -(rank := array.ndim - item_rank) <= axis < rank:
+        fix = f"Choose from {-rank} to {rank - 1}" if rank else "Pass an array"
+        own = f", without the last {item_rank} axes" * bool(item_rank)
+        raise ValueError(
+            f"axis {axis} is out of range for {name}, of shape {array.shape}{own}. {fix}."
+        )
+    return axis % rank
+
+
+def stream_readings(xs: Any, params: Any, axis: int) -> list[tuple[int, ...]]:
+    """The ranks above scalars that a step may see of the leaves of `xs`, with the likeliest first.
+
+    That is with the last axes of the leaves that have most. The steps and the lanes must agree.
+    """
+    ndims = [x.ndim for x in jax.tree.leaves(xs)]
+    options = [tuple(max(n - kept, 0) for n in ndims) for kept in range(max([1, *ndims]), 0, -1)]
+    if len(ndims) <= _MOST_LEAVES_TRIED:
+        options += sorted(itertools.product(*map(range, ndims)), key=sum)
+    fitting = []
+    for ranks in dict.fromkeys(options):
+        with contextlib.suppress(ValueError):
+            broadcast(streams(xs, axis, ranks) + leaves("params", params))
+            fitting.append(ranks)
+    # With no scalar to go by, arrays that do not fit one another are more likely a mistake.
+    has_scalar = any(not any(ranks) for ranks in fitting)
+    return [x for x in fitting if any(x) and (has_scalar or not all(x))][:_MOST_STREAM_READINGS]
 
 
 def broadcast(operands: Sequence[Operand]) -> Shape:
@@ -108,21 +133,23 @@ def readings(states: Sequence[Operand], lanes: Shape) -> Iterator[tuple[int, ...
     yield from itertools.islice(others, _MOST_READINGS)
 
 
-def ranks_of(state_ndim: Any, init: Any) -> tuple[int, ...]:
-    """`state_ndim` for each leaf of `init`."""
-    tree: Any = jax.tree.structure(init)
+def ranks_of(given: Any, option: str, arrays: Any, name: str) -> tuple[int, ...] | None:
+    """The value of `state_ndim` or `xs_ndim`, for each leaf of the argument that it is about."""
+    if given is None:
+        return None
+    tree: Any = jax.tree.structure(arrays)
     try:
-        ranks = tree.flatten_up_to(jax.tree.broadcast(state_ndim, init))
+        ranks = tree.flatten_up_to(jax.tree.broadcast(given, arrays))
     except ValueError:
         raise ValueError(
-            f"state_ndim must be an int, or a pytree of ints like init, which is "
-            f"{tree}; got {state_ndim!r}."
+            f"{option} must be an int, or a pytree of ints like {name}, which is "
+            f"{tree}; got {given!r}."
         ) from None
-    for state, rank in zip(leaves("init", init), ranks):
-        if not isinstance(rank, int | np.integer) or not 0 <= rank <= np.ndim(state.array):
+    for leaf, rank in zip(leaves(name, arrays), ranks):
+        if not isinstance(rank, int | np.integer) or not 0 <= rank <= np.ndim(leaf.array):
             raise ValueError(
-                f"state_ndim must be an int from 0 to {np.ndim(state.array)} for {state.name}, of "
-                f"shape {np.shape(state.array)}; got {rank!r}."
+                f"{option} must be an int from 0 to {np.ndim(leaf.array)} for {leaf.name}, of "
+                f"shape {np.shape(leaf.array)}; got {rank!r}."
             )
     return tuple(map(int, ranks))
 

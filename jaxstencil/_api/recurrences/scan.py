@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,13 @@ from jaxstencil._api.arguments.checks import check_function, static_bool, static
 from jaxstencil._api.arguments.compiled import jit_per_function
 from jaxstencil._api.arguments.convert import as_arrays
 from jaxstencil._api.recurrences import lanes
-from jaxstencil._api.recurrences.step import trace_step
+from jaxstencil._api.recurrences.step import TracedStep, trace_step
 from jaxstencil._ir.recurrence import Domain, assemble
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.scan_along_axis import apply_recurrence, scan_along_axis_p
+
+T = TypeVar("T")
+Ranks = tuple[int, ...]
 
 
 def scan_along_axis(
@@ -26,6 +29,7 @@ def scan_along_axis(
     axis: int = -1,
     reverse: bool = False,
     state_ndim: Any = None,
+    xs_ndim: Any = None,
     backend: str = "auto",
 ) -> tuple[Any, Any]:
     """Run `state, y = f(state, x, *params)` along one axis, for each lane of the other axes.
@@ -37,13 +41,15 @@ def scan_along_axis(
             `state`, `x` and `y` may be pytrees.
         init: the first state, which broadcasts against the lanes. It is promoted to the dtype
             that `f` returns.
-        xs: the input. `f` sees one scalar of each leaf.
+        xs: the input. `f` sees one scalar of each leaf, or one small array.
         *params: values that are constant in time, and broadcast against the lanes. `f` sees one
             scalar of each leaf, and may close over whole arrays.
-        axis: the axis of `xs` to run along, and that of `ys` too.
+        axis: the axis of `xs` to run along, and that of `ys` too. It does not count the axes of
+            the arrays that `f` sees or gives.
         reverse: run from the last element to the first.
         state_ndim: how many trailing axes of `init` make up one lane's state: an int, or a pytree
             of them like `init`. By default none do, unless `f` only works on arrays.
+        xs_ndim: likewise, how many trailing axes of `xs` make up what `f` sees at one step.
         backend: "auto", or the name of the back end that must run `f` and its derivatives.
 
     Returns:
@@ -51,14 +57,15 @@ def scan_along_axis(
     """
     check_function(f, "f", "(state, x, *params)")
     registry.check_backend_name(scan_along_axis_p, backend)
-    init = as_arrays(init, "init", (list, range))
+    init, xs = as_arrays(init, "init", (list, range)), as_arrays(xs, "xs", (list, tuple, range))
     return _compiled(f)(
         init,
-        as_arrays(xs, "xs", (list, tuple, range)),
+        xs,
         as_arrays(params, "params", (list, range)),
         axis=static_int(axis, "axis"),
         reverse=static_bool(reverse, "reverse"),
-        ranks=None if state_ndim is None else lanes.ranks_of(state_ndim, init),
+        state_ranks=lanes.ranks_of(state_ndim, "state_ndim", init, "init"),
+        xs_ranks=lanes.ranks_of(xs_ndim, "xs_ndim", xs, "xs"),
         backend=backend,
     )
 
@@ -71,17 +78,27 @@ def _scan(
     *,
     axis: int,
     reverse: bool,
-    ranks: tuple[int, ...] | None,
+    state_ranks: Ranks | None,
+    xs_ranks: Ranks | None,
     backend: str,
 ) -> tuple[Any, Any]:
     # With jit disabled, NumPy arrays and Python scalars arrive as they are.
     init, xs, params = jax.tree.map(jnp.asarray, (init, xs, params))
-    states, inputs = (
-        lanes.leaves("init", init),
-        lanes.streams(xs, axis) + lanes.leaves("params", params),
-    )
-    readings = lanes.readings(states, lanes.broadcast(inputs)) if ranks is None else [ranks]
-    step = trace_step(f, init, xs, params, readings)
+    states = lanes.leaves("init", init)
+
+    def traced(ranks: Ranks) -> tuple[list[lanes.Operand], TracedStep]:
+        inputs = lanes.streams(xs, axis, ranks) + lanes.leaves("params", params)
+        shape = lanes.broadcast(inputs)
+        readings = lanes.readings(states, shape) if state_ranks is None else [state_ranks]
+        return inputs, trace_step(f, init, (xs, params), [x.item_rank for x in inputs], readings)
+
+    if xs_ranks is None:
+        scalars = (0,) * len(jax.tree.leaves(xs))
+        inputs, step = _first_that_works(
+            traced, scalars, lambda: lanes.stream_readings(xs, params, axis)
+        )
+    else:
+        inputs, step = traced(xs_ranks)
     states = [
         lanes.Operand(state.name, state.array.astype(item.dtype), item_rank=len(item.shape))
         for state, item in zip(states, step.states)
@@ -104,4 +121,20 @@ def _scan(
     return final, step.output_tree.unflatten(results[len(states) :])
 
 
-_compiled = jit_per_function(_scan, "scan_along_axis", ("axis", "reverse", "ranks", "backend"))
+def _first_that_works(
+    traced: Callable[[Ranks], T], scalars: Ranks, others: Callable[[], list[Ranks]]
+) -> T:
+    try:
+        return traced(scalars)
+    except (TypeError, ValueError, IndexError) as failure:
+        for ranks in others():
+            try:
+                return traced(ranks)
+            except (TypeError, ValueError, IndexError) as other:
+                reason = str(other).partition("\n")[0]
+                failure.add_note(f"It also failed with xs_ndim as {ranks} for the leaves: {reason}")
+        raise
+
+
+_STATIC = "axis", "reverse", "state_ranks", "xs_ranks", "backend"
+_compiled = jit_per_function(_scan, "scan_along_axis", _STATIC)

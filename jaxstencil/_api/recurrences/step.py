@@ -33,11 +33,19 @@ class TracedStep:
 
 
 def trace_step(
-    f: Callable[..., Any], init: Any, xs: Any, params: Any, readings: Iterable[Sequence[int]]
+    f: Callable[..., Any],
+    init: Any,
+    inputs: tuple[Any, Any],
+    input_ranks: Sequence[int],
+    readings: Iterable[Sequence[int]],
 ) -> TracedStep:
-    """Trace `f` with the first of `readings`, the ranks of one lane's states, that it accepts."""
-    readings = list(readings)
-    trace = lambda wrap: _first(with_snapshots(wrap(f)), init, xs, params, readings)
+    """Trace `f` with the first of `readings`, the ranks of one lane's states, that it accepts.
+
+    `inputs` are `xs` and `params`.
+    """
+    readings, leaves = list(readings), map(_item, jax.tree.leaves(inputs), input_ranks)
+    items = jax.tree.unflatten(jax.tree.structure(inputs), leaves)
+    trace = lambda wrap: _first(with_snapshots(wrap(f)), init, items, readings)
     step, is_python = traced_either_way(trace)
     if not is_python:
         return step
@@ -46,9 +54,8 @@ def trace_step(
 
 
 def _first(
-    f: Callable[..., Any], init: Any, xs: Any, params: Any, readings: Iterable[Sequence[int]]
+    f: Callable[..., Any], init: Any, inputs: Any, readings: Iterable[Sequence[int]]
 ) -> TracedStep:
-    inputs = jax.tree.map(lambda x: _item(x, 0), (xs, params))
     leaves, tree = jax.tree.flatten(init)
     failures = []
     for ranks in readings:

@@ -213,6 +213,11 @@ def clamped(p: Program, index: Node, last: int, dtype: Any) -> Node:
     return p.convert(p.apply("min", p.apply("max", index, low), high), dtype)
 
 
+def _add_tangents(p: Program, x: Node, y: Node) -> Node:
+    """A zero here pads an array. The sign of a tangent's zero means nothing."""
+    return x if y.constant == 0 else y if x.constant == 0 else p.apply("add", x, y)
+
+
 def _iota(s: Scalarizer, step: Step, *, shape: Any, dimension: int, **_: Any) -> Nodes:
     return s.constants(np.indices(shape)[dimension], step.avals[0])
 
@@ -245,7 +250,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_reduce, op) for name, op in REDUCTIONS.items()},
     **{f"cum{name}": functools.partial(_accumulate, op) for name, op in _COMBINERS.items()},
     **{op: functools.partial(_cast, op) for op in ("convert_element_type", "bitcast_convert_type")},
-    "add_any": lambda s, step, x, y: elementwise(functools.partial(s.program.apply, "add"), x, y),
+    "add_any": lambda s, step, x, y: elementwise(functools.partial(_add_tangents, s.program), x, y),
     "argmax": functools.partial(_arg_extreme, "gt"),
     "argmin": functools.partial(_arg_extreme, "lt"),
     "dot_general": _dot_general,

@@ -1,4 +1,4 @@
-"""Indexing. A computed index is an address in a shared array, and otherwise a chain of selects."""
+"""Indexing. A computed index is an address in a table or a line, or else a chain of selects."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from jax import lax
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.scalar.array_ops import choose, clamped
 from jaxstencil._compiler.scalar.arrays import Nodes, from_list
+from jaxstencil._compiler.scalar.lines import Line
 from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
 from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Table
 from jaxstencil._ir import tables
@@ -102,7 +103,7 @@ class _Place:
 
 def _check_cost(array: Nodes, accesses: int, indices: Sequence[Nodes]) -> None:
     is_computed = any(node.op != "constant" for each in indices for node in each.flat)
-    if is_computed and array.size * accesses > _MOST_CHOICES:
+    if is_computed and not isinstance(array, Line) and array.size * accesses > _MOST_CHOICES:
         raise Unsupported(
             f"it has {accesses} computed indices into an array of shape {array.shape}"
         )
@@ -111,6 +112,12 @@ def _check_cost(array: Nodes, accesses: int, indices: Sequence[Nodes]) -> None:
 def _write(
     p: Program, array: Nodes, place: _Place, update: Node, op: str | None, allowed: Node
 ) -> None:
+    if isinstance(array, Line):
+        old = array.read(flat := place.flat("int32"))
+        array.write(
+            flat, p.select(allowed, update if op is None else p.apply(op, old, update), old)
+        )
+        return
     for index, condition in place.candidates():
         new = update if op is None else p.apply(op, array[index], update)
         array[index] = p.select(p.apply("and", condition, allowed), new, array[index])
@@ -121,6 +128,8 @@ def _reader(
 ) -> Callable[[_Place], Node]:
     """For `count` reads."""
     check_aval(jax.ShapeDtypeStruct((count,), BOOL), s.largest_array)
+    if isinstance(x, Line):
+        return lambda place: x.read(place.flat("int32"))
     if (shared := s.shared) is None or (table := shared.as_table(x)) is None:
         _check_cost(x, count, indices)
         return lambda place: place.read(x)

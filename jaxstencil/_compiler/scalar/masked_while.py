@@ -8,15 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.parts import code, types
 from jaxstencil._compiler.scalar import control_flow
 from jaxstencil._compiler.scalar.arrays import flatten, from_list
 from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
-from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Table
-from jaxstencil._ir import graph, jaxprs
+from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Operands, Table
+from jaxstencil._ir import jaxprs
 from jaxstencil._ir.control.flow import Flow, Loop, Switch, count_loops
 from jaxstencil._ir.control.lanes import Axes, Lanes
 from jaxstencil._ir.control.varying import zeros
@@ -81,7 +80,7 @@ def _on_plain_types(
     kept = [outputs[i] for i in wanted]
     flat = FlatFlow(
         math.prod(lanes.shape()),
-        operands.arrays,
+        list(operands.arrays),
         [jax.ShapeDtypeStruct(lanes.shape() + x.shape, x.flat[0].dtype) for x in kept],
         flatten(kept),
         [Element(i, k, x.size) for i, x in enumerate(kept) for k in range(x.size)],
@@ -95,10 +94,9 @@ class _Operands:
     """Gathers the arrays that the code reads."""
 
     def __init__(self, backend: str, lanes: Lanes):
-        self.lanes, self.arrays = lanes, list[Any]()
+        self.lanes, self.arrays = lanes, Operands()
         plain = Scalarizer.for_backend(backend)
         self.scalarizer = plain.sharing(self._address, largest_array=_LARGEST_ARRAY)
-        self._numbers: dict[Value, int] = {}
 
     def of_one_lane(self, x: Any, axes: Axes) -> Any:
         shape, shared = x.shape[len(axes) :], self.scalarizer.shared
@@ -115,10 +113,7 @@ class _Operands:
         return from_list([self.scalarizer.program.input(label, x.dtype) for label in labels], shape)
 
     def _address(self, value: Value, element: int) -> Node:
-        if value not in self._numbers:
-            self._numbers[value] = len(self.arrays)
-            self.arrays.append(jnp.asarray(graph.evaluate([value], id)[0], value.aval.dtype))
-        label = Element(self._numbers[value], element, 0)
+        label = Element(self.arrays.number(value), element, 0)
         return self.scalarizer.program.input(label, value.aval.dtype)
 
 

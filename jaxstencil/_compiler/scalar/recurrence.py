@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._compiler.scalar.arrays import from_list
+from jaxstencil._compiler.scalar.arrays import Nodes, from_list
+from jaxstencil._compiler.scalar.lines import Change, Line, pays, reading_memory, wrapped
 from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
-from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Table
+from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Operands, Table
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Value
-from jaxstencil._ir.program import ACTIVE, Node, labels
-from jaxstencil._ir.recurrence import Domain, Layout, Recurrence
+from jaxstencil._ir.program import ACTIVE, MOST_NODES, Node, in_order, labels
+from jaxstencil._ir.recurrence import MOST_IN_REGISTERS, Domain, Layout, Recurrence
+
+# The compiler numbers a line's values, so its time grows with their count.
+_LONGEST_LINE = 1 << 18
 
 
 class Element(NamedTuple):
@@ -38,10 +43,21 @@ class Array:
 
 
 @dataclasses.dataclass(frozen=True)
+class Kept:
+    """A state that stays in memory. Each lane's begins as its item of the operand `array`, which
+    look-ups then name, and ends in the array `final`. `writes` follow all of a step's reads."""
+
+    array: int
+    final: int
+    shift: int
+    writes: list[tuple[Node, Node]]
+
+
+@dataclasses.dataclass(frozen=True)
 class ScalarRecurrence:
     """Input nodes are labelled by `Element`. There is at least one lane axis.
 
-    `operands` has the recurrence's own, and then what is computed from shared ones beforehand.
+    `operands` has the recurrence's own, and then what is computed from them beforehand.
     """
 
     operands: list[Any]
@@ -50,13 +66,20 @@ class ScalarRecurrence:
     reverse: bool
     arrays: list[Array]
     updates: dict[Element, Node]  # by the element of the initial state
-    finals: dict[Element, Element]  # where each state is stored in the end
+    finals: dict[Element, Element]  # where states are stored in the end
     outputs: dict[Element, Node]
-    inputs: list[Element]  # those that are read, apart from the states
+    lines: list[Kept]
 
     @property
     def body(self) -> list[Node]:
-        return [*self.updates.values(), *self.outputs.values()]
+        """The updates, the outputs, and the index and the value of each write."""
+        writes = [node for line in self.lines for write in line.writes for node in write]
+        return [*self.updates.values(), *self.outputs.values(), *writes]
+
+    @functools.cached_property
+    def inputs(self) -> list[Element]:
+        """Those that are read, apart from the states."""
+        return [x for x in labels(self.body) if x is not ACTIVE and x not in self.updates]
 
     @property
     def streams(self) -> list[int]:
@@ -64,65 +87,154 @@ class ScalarRecurrence:
         used = dict.fromkeys(element.array for element in [*self.inputs, *self.outputs])
         return [number for number in used if self.arrays[number].time_stride]
 
+    def writes(self, values: Sequence[Any]) -> Iterator[tuple[Kept, Any, Any]]:
+        """Each write's line, index and value, given the values of `body`."""
+        rest = iter(values[len(self.updates) + len(self.outputs) :])
+        return ((line, next(rest), next(rest)) for line in self.lines for _ in line.writes)
+
+    def finished(self, results: Sequence[Any]) -> list[Any]:
+        """With each line that became a ring turned back, so that it begins at its head."""
+        found = list(results)
+        for line in self.lines:
+            x, size = found[line.final - len(self.operands)], self.arrays[line.final].item_size
+            if turned := line.shift * self.length % size:
+                rolled = jnp.roll(x.reshape(-1, size), turned, 1)
+                found[line.final - len(self.operands)] = rolled.reshape(x.shape)
+        return found
+
 
 def scalarize_recurrence(
     recurrence: Recurrence, operands: Sequence[Any], backend: str
 ) -> ScalarRecurrence:
-    items, operands, layouts = recurrence.items(operands), list(operands), list(recurrence.layouts)
     if any(x.size == 0 for x in [*operands, *recurrence.results]):
         raise Unsupported("one of its values is an empty array")
-    numbers: dict[Value, int] = {}
+    large = {i for i, x in enumerate(recurrence.updates) if x.aval.size > MOST_IN_REGISTERS}
+    while True:
+        try:
+            step = _Step(recurrence, operands, backend, large)
+        except Unsupported:
+            if not large:
+                raise
+            large = set()
+            continue
+        if (paying := step.paying()) == large:
+            return step.finish()
+        large = paying
 
-    indexing = filter(graph.may_index, graph.steps_behind(recurrence.body))
-    indexed = {value for step in indexing for value in step.inputs}
 
-    def added(array: Any, layout: Layout) -> int:
-        operands.append(array)
-        layouts.append(layout)
-        return len(operands) - 1
+class _Step:
+    """One attempt, with the states numbered in `large` as lines."""
 
-    def address(value: Value, element: int) -> Node:
-        if value.label is None and value not in numbers:
-            (array,) = graph.evaluate([value], lambda leaf: operands[leaf.label])
-            numbers[value] = added(jnp.asarray(array, value.aval.dtype), ())
-        return scalarizer.program.input(
-            Element(numbers.get(value, value.label), element), value.aval.dtype
+    def __init__(
+        self, recurrence: Recurrence, operands: Sequence[Any], backend: str, large: set[int]
+    ):
+        self.recurrence, self.items = recurrence, recurrence.items(operands)
+        self.operands, self.layouts = Operands(operands), dict(enumerate(recurrence.layouts))
+        sizes = [self.items[i].size for i in large]
+        if max(sizes, default=0) > _LONGEST_LINE:
+            raise Unsupported(f"a state has more than {_LONGEST_LINE} values")
+        plain = Scalarizer.for_backend(backend, MOST_NODES + 2 * sum(sizes))
+        self.program, largest = plain.program, max([plain.largest_array, *(2 * n for n in sizes)])
+        self.scalarizer = plain.sharing(self._address, largest_array=largest)
+        indexing = filter(graph.may_index, graph.steps_behind(recurrence.body))
+        self.indexed = {value for step in indexing for value in step.inputs}
+        self.lines = {i: self._line(i) for i in sorted(large)}
+        arrays = self.scalarizer.arrays(recurrence.body, self._leaf)
+        own = lambda x: x if isinstance(x, Line) else self.scalarizer.nodes(x)
+        self.changes = {i: Change.of(line, own(arrays[i])) for i, line in self.lines.items()}
+        self.results = {
+            (i, k): node
+            for i, array in enumerate(arrays)
+            if i not in large
+            for k, node in enumerate(self.scalarizer.nodes(array).flat)
+        }
+
+    def paying(self) -> set[int]:
+        writes = [node for change in self.changes.values() for node in change.nodes]
+        nodes = in_order([*self.results.values(), *writes])
+        return {i for i, line in self.lines.items() if pays(line, self.changes[i], nodes)}
+
+    def finish(self) -> ScalarRecurrence:
+        p, recurrence, domain = self.program, self.recurrence, self.recurrence.domain
+        heads, turns, writes = [], {}, []
+        for i, line in self.lines.items():
+            head = following = p.constant(0, "int32")
+            if shift := self.changes[i].shift:
+                head = self._input(self.operands.added(jnp.zeros((), "int32")), 0)
+                following = wrapped(line, head, p.constant(line.elements.size - shift, "int32"))
+                turns[head.params["label"]] = following
+            heads.append((line, head))
+            for index, value in self.changes[i].writes:
+                writes += [wrapped(line, following, index), value]
+        nodes = [*self.results.values(), *writes]
+        body = iter(reading_memory(nodes, heads) if heads else nodes)
+
+        first, updates, finals, outputs = len(self.operands), {}, {}, {}
+        for (i, k), node in zip(self.results, body):
+            if i < len(recurrence.updates):
+                updates[Element(i, k)], finals[Element(i, k)] = node, Element(first + i, k)
+            else:
+                outputs[Element(first + i, k)] = node
+        lines = [
+            Kept(
+                self.lines[i].base.params["label"].array,
+                first + i,
+                change.shift,
+                [(next(body), next(body)) for _ in change.writes],
+            )
+            for i, change in self.changes.items()
+        ]
+        lanes, arrays = _addressing(
+            domain,
+            [*self.operands, *recurrence.results],
+            [*(self.layouts.get(i, ()) for i in range(first)), *recurrence.result_layouts],
+        )
+        return ScalarRecurrence(
+            list(self.operands),
+            lanes,
+            domain.length,
+            domain.reverse,
+            arrays,
+            updates | turns,
+            finals,
+            outputs,
+            lines,
         )
 
-    def leaf(value: Value) -> Any:
-        item, layout, array = items[value.label], layouts[value.label], operands[value.label]
-        is_table = value.label >= len(recurrence.updates) and (
-            not layout or (value in indexed and item.size > MOST_UNROLLED)
+    def _input(self, array: int, offset: int) -> Node:
+        return self.program.input(Element(array, offset), self.operands[array].dtype)
+
+    def _address(self, value: Value, element: int) -> Node:
+        return self._input(self.operands.number(value), element)
+
+    def _by_lane(self, array: Any, layout: Layout) -> Node:
+        """The first element of a further operand."""
+        self.layouts[number := self.operands.added(array)] = layout
+        return self._input(number, 0)
+
+    def _elements(self, operand: int) -> Nodes:
+        item = self.items[operand]
+        return from_list([self._input(operand, k) for k in range(item.size)], item.shape)
+
+    def _line(self, state: int) -> Line:
+        check_aval(self.items[state], math.inf)
+        base = self._by_lane(self.operands[state], self.layouts[state])
+        return Line(self.program, base, self._elements(state))
+
+    def _leaf(self, value: Value) -> Any:
+        if (i := value.label) in self.lines:
+            return self.lines[i]
+        item, layout, shared = self.items[i], self.layouts[i], self.scalarizer.shared
+        is_table = i >= len(self.recurrence.updates) and (
+            not layout or (value in self.indexed and item.size > MOST_UNROLLED)
         )
         check_aval(item, *[math.inf] * is_table)
-        if not (is_table and scalarizer.shared):
-            return from_list([address(value, k) for k in range(item.size)], item.shape)
+        if not (is_table and shared):
+            return self._elements(i)
         if not layout:
-            return scalarizer.shared.array(value)
-        table, starts = Table.for_each(array, len(layout))
-        start = scalarizer.program.input(Element(added(starts, layout), 0), starts.dtype)
-        return dataclasses.replace(table, start=start)
-
-    scalarizer = Scalarizer.for_backend(backend).sharing(address)
-    body = scalarizer.graph(recurrence.body, leaf)
-    updates, finals, outputs = {}, {}, {}
-    for i, result in enumerate(body):
-        for k, node in enumerate(result.flat):
-            if i < len(recurrence.updates):
-                updates[Element(i, k)], finals[Element(i, k)] = node, Element(len(operands) + i, k)
-            else:
-                outputs[Element(len(operands) + i, k)] = node
-    read = labels([*updates.values(), *outputs.values()])
-    inputs = [label for label in read if label is not ACTIVE and label not in updates]
-    domain = recurrence.domain
-    lanes, arrays = _addressing(
-        domain,
-        [*operands, *recurrence.results],
-        [*layouts, *recurrence.result_layouts],
-    )
-    return ScalarRecurrence(
-        operands, lanes, domain.length, domain.reverse, arrays, updates, finals, outputs, inputs
-    )
+            return shared.array(value)
+        table, starts = Table.for_each(self.operands[i], len(layout))
+        return dataclasses.replace(table, start=self._by_lane(starts, layout))
 
 
 def _addressing(

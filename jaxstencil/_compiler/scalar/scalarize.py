@@ -19,6 +19,7 @@ from jax.extend import core
 from jaxstencil._base import compat
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.scalar.arrays import Nodes, elementwise, from_list
+from jaxstencil._compiler.scalar.lines import Line
 from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Shared, Table
 from jaxstencil._ir import graph, movement, tables
 from jaxstencil._ir.graph import Step, Value
@@ -52,7 +53,9 @@ class Scalarizer:
         nodes = [self.program.constant(x, aval.dtype) for x in np.asarray(value).flat]
         return from_list(nodes, aval.shape)
 
-    def nodes(self, array: Nodes | Table) -> Nodes:
+    def nodes(self, array: Nodes | Table | Line) -> Nodes:
+        if isinstance(array, Line):
+            return array.unrolled()
         if not isinstance(array, Table):
             return array
         aval = jax.ShapeDtypeStruct(array.shape, array.whole.aval.dtype)
@@ -76,10 +79,16 @@ class Scalarizer:
         leaf: Callable[[Value], Nodes],
         known: dict[Value, Any] | None = None,
     ) -> list[Nodes]:
-        arrays = graph.evaluate(
-            outputs, leaf, known=known, constant=self._constant, apply=self.step
-        )
-        return list(map(self.nodes, arrays))
+        return list(map(self.nodes, self.arrays(outputs, leaf, known)))
+
+    def arrays(
+        self,
+        outputs: Sequence[Value],
+        leaf: Callable[[Value], Any],
+        known: dict[Value, Any] | None = None,
+    ) -> list[Any]:
+        """As `graph`, but a table or a line stays one."""
+        return graph.evaluate(outputs, leaf, known=known, constant=self._constant, apply=self.step)
 
     def jaxpr(self, jaxpr: core.ClosedJaxpr, arrays: Sequence[Nodes]) -> list[Nodes]:
         if jaxpr.effects:
@@ -96,7 +105,7 @@ class Scalarizer:
         return dataclasses.replace(self, active=self.program.apply("and", self.active, condition))
 
     def step(self, step: Step, arrays: Sequence[Any]) -> Sequence[Any]:
-        """An array may be a table."""
+        """An array may be a table or a line."""
         for aval in step.avals:
             check_aval(aval, math.inf)
         if step.name in movement.UNCHANGED:
@@ -113,10 +122,13 @@ class Scalarizer:
         name, params = step.name, step.eqn.params
         if arrays and isinstance(table := arrays[0], Table) and _keeps_order(step):
             return [dataclasses.replace(table, shape=step.avals[0].shape)]
+        is_line = bool(arrays) and isinstance(arrays[0], Line)
+        if is_line and _keeps_order(step):
+            return [arrays[0].reshape(step.avals[0].shape)]
         if name in INLINED:
             return self.jaxpr(compat.closed(params["call_jaxpr"]), arrays)
         if not graph.holds_code(step) or name.startswith("scatter"):
-            kept = int(name in graph.LOOK_UPS)
+            kept = int(name in graph.LOOK_UPS or (is_line and graph.is_write(step)))
             arrays = [*arrays[:kept], *map(self.nodes, arrays[kept:])]
             for aval in step.avals[kept:]:
                 check_aval(aval, self.largest_array)

@@ -53,6 +53,25 @@ def whole_of(value: Value) -> Value:
     return value
 
 
+class Operands(list[Any]):
+    """The arrays that generated code reads, to which shared values are added as it needs them."""
+
+    def __init__(self, arrays: Sequence[Any] = ()):
+        super().__init__(arrays)
+        self._numbers: dict[Value, int] = {}
+
+    def added(self, array: Any) -> int:
+        self.append(array)
+        return len(self) - 1
+
+    def number(self, value: Value) -> int:
+        """An input's label is its number. XLA computes any other value."""
+        if value.label is None and value not in self._numbers:
+            (array,) = graph.evaluate([value], lambda leaf: self[leaf.label])
+            self._numbers[value] = self.added(jnp.asarray(array, value.aval.dtype))
+        return self._numbers.get(value, value.label)
+
+
 class Shared:
     """Knows each shared array as a value of a graph, which XLA can compute before the code runs.
 

@@ -28,7 +28,7 @@ from jaxstencil.lowering.llvm.memory import Memory
 _MOST_OPERATIONS = 24_000
 
 # Operations that take the same time on any input, even what a finished lane goes on to compute.
-_STEADY = COMPARISONS | movement.names(
+STEADY = COMPARISONS | movement.names(
     "abs add and carried constant convert_element_type div max min mul neg not or select_n sqrt sub"
 )
 
@@ -220,7 +220,7 @@ class _Emitter:
     def _frozen(self, loop: Node, values: _Values) -> list[bool]:
         """Which state a lane keeps once it has left. Keeping it costs a select on every trip."""
         carried, _, test, following = loop.loop_parts()
-        if any(node.op not in _STEADY for node in in_order([test, *following], stop=values)):
+        if any(node.op not in STEADY for node in in_order([test, *following], stop=values)):
             return [True] * len(carried)
         return [(loop, index) in self._results for index in range(len(carried))]
 

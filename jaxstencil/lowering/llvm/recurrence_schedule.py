@@ -11,6 +11,7 @@ from jaxstencil._ir import graph
 from jaxstencil._ir.program import Node, in_order
 from jaxstencil._ir.recurrence import Recurrence
 from jaxstencil.lowering.llvm import host, native
+from jaxstencil.lowering.llvm.emit import STEADY
 
 CACHE_LINE = 64
 # A core finishes about this many independent operations in the time that one result takes.
@@ -25,6 +26,7 @@ _TILE_BYTES = 8192
 # Where lanes are contiguous, each step of a tile is a row of its own in every array.
 _STEPS_ACROSS_ROWS = 4
 _LARGE_STATE = 20
+_FREE_IN_VECTORS = STEADY | {"input", "is_finite", "xor"}
 # What XLA takes to start on an operation, by the first word of its name, where that is much.
 _TO_START = {"cond": 200, "dot": 200, "reduce": 25, "scan": 200, "while": 200}
 
@@ -40,6 +42,7 @@ class Schedule:
 
     vector_axis: int
     lanes: int
+    computed_lanes: int
     group_axis: int
     vector_offsets: tuple[int, ...]  # along `group_axis`
     group_shape: tuple[int, ...]
@@ -116,11 +119,14 @@ def schedule(scalar: ScalarRecurrence, operations: int) -> Schedule:
         tile_steps = max(lanes, floor_power_of_two(_TILE_BYTES // (step_bytes * group_lanes)))
     else:
         state_bytes = group_lanes * sum(node.dtype.itemsize for node in scalar.updates.values())
+        lines = [arrays[line.array] for line in scalar.lines]
+        state_bytes += group_lanes * sum(x.item_size * x.dtype.itemsize for x in lines)
         block_groups = _block_groups(group_counts, vector_axis, state_bytes, threads)
         tile_steps = _STEPS_ACROSS_ROWS if block_groups > 1 else scalar.length
     plan = Schedule(
         vector_axis,
         lanes,
+        lanes if lanes > 1 else _lanes_for_one(scalar),
         group_axis,
         offsets,
         tuple(group_shape),
@@ -133,6 +139,15 @@ def schedule(scalar: ScalarRecurrence, operations: int) -> Schedule:
     )
     tasks = native.task_count(work * widest / lanes, math.prod(plan.block_counts))
     return dataclasses.replace(plan, tasks=tasks)
+
+
+def _lanes_for_one(scalar: ScalarRecurrence) -> int:
+    """x86 chooses between two scalar floats with a branch, which data can make it mispredict."""
+    nodes = in_order(scalar.body)
+    has_choice = any(node.op == "select_n" and node.dtype.kind == "f" for node in nodes)
+    if not has_choice or scalar.lines or any(node.op not in _FREE_IN_VECTORS for node in nodes):
+        return 1
+    return 16 // max(4, *(node.dtype.itemsize for node in nodes))
 
 
 def _vector_axis(scalar: ScalarRecurrence, widest: int) -> int:

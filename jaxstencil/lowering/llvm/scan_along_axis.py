@@ -18,6 +18,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from llvmlite import ir
+
 from jaxstencil._base.sizes import ceil_div, round_up
 from jaxstencil._compiler.scalar.recurrence import Element, ScalarRecurrence, scalarize_recurrence
 from jaxstencil._ir.recurrence import Recurrence
@@ -44,7 +46,7 @@ def lower(*arrays: Any, recurrence: Recurrence) -> list[Any]:
     plan = schedule(scalar, operations)
     registry.note(plan)
     places, scratch_bytes = _lay_out_scratch(scalar, plan)
-    return native.call(
+    results = native.call(
         lambda task: _emit_task(task, scalar, plan, places),
         scalar.operands,
         recurrence.results,
@@ -52,6 +54,7 @@ def lower(*arrays: Any, recurrence: Recurrence) -> list[Any]:
         scratch_bytes=scratch_bytes,
         aliases={} if plan.overlaps else _reused_memory(recurrence, arrays),
     )
+    return scalar.finished(results)
 
 
 def _reused_memory(recurrence: Recurrence, arrays: Sequence[Any]) -> dict[int, int]:
@@ -70,6 +73,10 @@ def _lay_out_scratch(scalar: ScalarRecurrence, plan: Schedule) -> tuple[dict[Any
     counts: dict[Any, tuple[int, int]] = {
         **{i: (i, plan.tile_steps * scalar.arrays[i].item_size) for i in plan.transposed},
         **{element: (element.array, plan.block_groups) for element in scalar.updates},
+        **{
+            line.array: (line.array, plan.block_groups * scalar.arrays[line.array].item_size)
+            for line in scalar.lines
+        },
     }
     places, total = {}, 0
     for key, (array, count) in counts.items():
@@ -107,6 +114,19 @@ def _emit_task(
 
 
 @dataclasses.dataclass(frozen=True)
+class _Lines(Memory):
+    """A line of `size` elements for each lane, one after another. A lane's offset is in its own."""
+
+    size: int
+
+    def _address(self, offset: Int) -> Any:
+        if isinstance(kind := offset.value.type, ir.VectorType):
+            starts = self.code.lane_numbers(kind.count) * self.size
+            offset = starts + Int(self.code, self.code.sext(offset.value, starts.value.type))
+        return super()._address(offset)
+
+
+@dataclasses.dataclass(frozen=True)
 class _Group:
     """The vectors whose first lane is at `corner`. Between tiles, their state is in `slot`."""
 
@@ -125,11 +145,17 @@ class _Group:
         for vector in self.vectors:
             for element in self.scalar.updates:
                 self._saved(element, vector).store(self._load(element, vector))
+            for line in self.scalar.lines:
+                for given, kept, size in self._each_lane(line.array, line.array, vector):
+                    self.task.code.copy_bytes(kept, given, size)
 
     def finish(self) -> None:
         for vector in self.vectors:
             for element, final in self.scalar.finals.items():
                 self._store(final, vector, self._saved(element, vector).load(self.plan.lanes))
+            for line in self.scalar.lines:
+                for final, kept, size in self._each_lane(line.final, line.array, vector):
+                    self.task.code.copy_bytes(final, kept, size)
 
     def run_tile(self, start: Int, steps: Int) -> None:
         """Advance through the times from `start` up to `start + steps`, in either direction."""
@@ -139,7 +165,10 @@ class _Group:
             for tile in self._tiles(array, start, steps):
                 tile.read()
         states = [
-            {x: code.variable(self._saved(x, vector).load(lanes)) for x in scalar.updates}
+            {
+                x: code.variable(self._widened(self._saved(x, vector).load(lanes)))
+                for x in scalar.updates
+            }
             for vector in self.vectors
         ]
         fixed = [x for x in scalar.inputs if not scalar.arrays[x.array].time_stride]
@@ -152,7 +181,7 @@ class _Group:
                 self._step(vector, states[vector], constants[vector], start, step)
         for vector in self.vectors:
             for element, variable in states[vector].items():
-                self._saved(element, vector).store(variable.get())
+                self._saved(element, vector).store(self._narrowed(variable.get()))
         for array in self.plan.transposed:
             if not is_input(array):
                 for tile in self._tiles(array, start, steps):
@@ -169,28 +198,42 @@ class _Group:
         scalar, plan = self.scalar, self.plan
 
         def load(element: Element) -> Any:
-            if element in state:
-                return state[element].get()
             if element in constants:
                 return constants[element]
             if element.array in plan.transposed:
                 return self._buffered(element, vector, step).load(plan.lanes)
             return self._load(element, vector, start + step)
 
+        value_of = lambda x: state[x].get() if x in state else self._widened(load(x))
+        lines = {line.array: self._lines(line.array, vector) for line in scalar.lines}
         values = emit(
             self.task.code,
-            plan.lanes,
+            plan.computed_lanes,
             scalar.body,
-            lambda x: load(x.params["label"]),
-            address=lambda element: self.task.operands[element.array],
+            lambda x: value_of(x.params["label"]),
+            address=lambda x: lines.get(x.array, self.task.operands[x.array]),
         )
+        for line, index, value in scalar.writes(values):
+            lines[line.array].scatter(value, Int(self.task.code, index))
         for variable, value in zip(state.values(), values):
             variable.set(value)
-        for element, value in zip(scalar.outputs, values[len(state) :]):
+        for element, value in zip(scalar.outputs, map(self._narrowed, values[len(state) :])):
             if element.array in plan.transposed:
                 self._buffered(element, vector, step).store(value)
             else:
                 self._store(element, vector, value, start + step)
+
+    def _widened(self, vector: Any) -> Any:
+        spare = self.plan.computed_lanes - self.plan.lanes
+        return (
+            self.task.code.shuffle(vector, vector.type(None), [0] + [1] * spare)
+            if spare
+            else vector
+        )
+
+    def _narrowed(self, vector: Any) -> Any:
+        is_wider = self.plan.computed_lanes > self.plan.lanes
+        return self.task.code.shuffle(vector, vector, [0]) if is_wider else vector
 
     def _prefetch(self, number: int, start: Int, done: Int) -> None:
         """Ask for one step's share of the next tile, so that memory works while the steps wait."""
@@ -237,6 +280,22 @@ class _Group:
             memory += index * stride if stride else 0
         offset = plan.vector_offsets[vector] * array.strides[plan.group_axis]
         return memory + (offset + element.offset)
+
+    def _lines(self, array: int, vector: int) -> _Lines:
+        size, plan = self.scalar.arrays[array].item_size, self.plan
+        first = self._scratch(array, array, self.slot * size, 0) + vector * plan.lanes * size
+        return _Lines(first.code, first.pointer, first.dtype, size)
+
+    def _each_lane(self, array: int, line: int, vector: int) -> Iterator[tuple[Any, Any, int]]:
+        """Where a lane's item of an array is, where its line is, and their size in bytes."""
+        lines, stride = self._lines(line, vector), self.scalar.arrays[array].strides
+        with self.task.code.loop(0, self.plan.lanes) as lane:
+            item = self._address(Element(array, 0), vector) + lane * stride[self.plan.vector_axis]
+            yield (
+                item.pointer,
+                (lines + lane * lines.size).pointer,
+                lines.size * item.dtype.itemsize,
+            )
 
     def _saved(self, element: Element, vector: int) -> Memory:
         return self._scratch(element, element.array, self.slot, vector)

@@ -2,6 +2,7 @@
 
 Steps go in tiles whose inputs are all loaded first, so that a thread waits for memory once for each
 tile. Where time is the contiguous axis, a tile also uses the whole of each sector that it fetches.
+A large state is updated where it ends up, in the results.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ def lower(*arrays: Any, recurrence: Recurrence, interpret: bool) -> list[Any]:
     scalar = scalarize_recurrence(recurrence, arrays, "triton")
     plan = _schedule(scalar, check_size(scalar.body))
     registry.note(plan)
-    return launch.call(
+    results = launch.call(
         lambda block: _emit_block(block, scalar, plan),
         scalar.operands,
         recurrence.results,
@@ -52,6 +53,7 @@ def lower(*arrays: Any, recurrence: Recurrence, interpret: bool) -> list[Any]:
         fuses_products=False,
         largest_index=max(scalar.length, math.prod(scalar.lanes)),
     )
+    return scalar.finished(results)
 
 
 def _schedule(scalar: ScalarRecurrence, operations: int) -> Schedule:
@@ -77,6 +79,10 @@ def _emit_block(block: launch.Block, scalar: ScalarRecurrence, plan: Schedule) -
     streamed = [x for x in scalar.inputs if scalar.arrays[x.array].time_stride]
     constants = {x: address(x).load() for x in scalar.inputs if x not in streamed}
     state = {x: code.variable(address(x).load(), (_WARP,)) for x in scalar.updates}
+    lines = {line.array: origins[line.final] for line in scalar.lines}
+    for array, kept in lines.items():
+        with code.loop(0, scalar.arrays[array].item_size) as k:
+            (kept + k).store((origins[array] + k).load(), is_real)
 
     def advance(steps: Sequence[Value]) -> None:
         times = [scalar.length - 1 - step if scalar.reverse else step for step in steps]
@@ -89,8 +95,11 @@ def _emit_block(block: launch.Block, scalar: ScalarRecurrence, plan: Schedule) -
                 (_WARP,),
                 scalar.body,
                 lambda node: known[node.params["label"]],
-                address=address,
+                active=is_real if lines else None,
+                address=lambda element: lines.get(element.array) or address(element),
             )
+            for line, index, value in scalar.writes(values):
+                (lines[line.array] + index).store(value, is_real)
             known.update(zip(state, values))
             for element, value in zip(scalar.outputs, values[len(state) :]):
                 address(element, time).store(value, is_real)
@@ -103,5 +112,5 @@ def _emit_block(block: launch.Block, scalar: ScalarRecurrence, plan: Schedule) -
     if whole < scalar.length:
         with code.loop(whole, scalar.length) as step:
             advance([step])
-    for element, variable in state.items():
-        address(scalar.finals[element]).store(variable.get(), is_real)
+    for element, final in scalar.finals.items():
+        address(final).store(state[element].get(), is_real)
