@@ -146,7 +146,7 @@ class _LiveWindow:
         index, size = cell[axis := self.axes[count - 1]], self.shape[self.axes[count - 1]]
         if 0 <= index < size:
             return self._padded(cell, count - 1)
-        if (rule := self.rules[count - 1][index >= 0]) in ("constant", *CELL_RULES):
+        if (rule := self.rules[count - 1][bool(index >= 0)]) in ("constant", *CELL_RULES):
             return self.cval
         source = _source(index, size, rule)
         value = self._padded([*cell[:axis], source, *cell[axis + 1 :]], count - 1)

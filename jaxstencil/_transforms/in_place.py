@@ -76,7 +76,7 @@ def in_place(
 
 
 def _pieces(offset: int, size: int, rules: tuple[str, str]) -> list[_Piece]:
-    if not offset or (rule := rules[offset > 0]) == "zero":
+    if not (offset and size) or (rule := rules[offset > 0]) == "zero":
         return [_Piece(0, offset)]
     cells = np.arange(max(size - offset, 0), size) if offset > 0 else np.arange(min(-offset, size))
     offsets = mapped(cells + offset, size, rule, np) - cells

@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Step, Value
+from jaxstencil._ir.recurrence import MOST_IN_REGISTERS
 
 
 def with_sparse_sums(outputs: Sequence[Value]) -> list[Value]:
@@ -24,17 +25,19 @@ def with_sparse_sums(outputs: Sequence[Value]) -> list[Value]:
                 return total
             step = value.step
             assert step is not None
-            total, others = added(total, step.inputs[0]), [known[x] for x in step.inputs[1:]]
             if step.name == "add_any":
-                return added(total, step.inputs[1])
-            if step.name == "dynamic_update_slice":
-                block, *starts = others
-                held = lax.dynamic_slice(total, starts, block.shape, allow_negative_indices=False)
-                others = [held + block, *starts]
-            return graph.bind_step(step, [total, *others])[0]
+                return added(added(total, step.inputs[0]), step.inputs[1])
+            first, *others = (known[x] for x in step.inputs)
+            if step.name == "scatter-add":
+                return graph.bind_step(step, [added(total, step.inputs[0]), *others])[0]
+            block, starts = (first, _lows(step)) if step.name == "pad" else (others[0], others[1:])
+            held = lax.dynamic_slice(total, starts, block.shape, allow_negative_indices=False)
+            return lax.dynamic_update_slice(
+                total, held + block, starts, allow_negative_indices=False
+            )
 
         def apply(step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
-            if step.name == "add_any" and step.avals[0].shape:
+            if step.name == "add_any" and step.avals[0].size > MOST_IN_REGISTERS:
                 for k in 1, 0:
                     if _is_sparse(step.inputs[k]):
                         return [added(arguments[1 - k], step.inputs[k])]
@@ -50,8 +53,16 @@ def _is_sparse(value: Value) -> bool:
         return _is_zero(value)
     if step.name == "dynamic_update_slice":
         return _is_zero(step.inputs[0])
+    if step.name == "pad":
+        block, fill = step.inputs
+        is_block = all(min(x[:2]) >= 0 and not x[2] for x in step.eqn.params["padding_config"])
+        return is_block and _is_zero(fill) and 2 * block.aval.size <= value.aval.size
     terms = {"add_any": step.inputs, "scatter-add": step.inputs[:1]}.get(step.name)
     return terms is not None and all(map(_is_sparse, terms))
+
+
+def _lows(pad: Step) -> list[int]:
+    return [low for low, _, _ in pad.eqn.params["padding_config"]]
 
 
 def _is_zero(value: Value) -> bool:

@@ -9,13 +9,14 @@ from typing import Any
 from jax.interpreters import ad, batching
 
 from jaxstencil._base import compat, meshes
+from jaxstencil._ir.kernel import Kernel
 from jaxstencil._ir.placement import Placement
 from jaxstencil._ir.sweep import Sweep
 from jaxstencil._transforms import derive, sweep_derivatives
 from jaxstencil.lowering import built_in, registry
 from jaxstencil.lowering.sharded.stencil import typed
 from jaxstencil.primitives.batch_axes import mapped_first, sharded_like
-from jaxstencil.primitives.stencil import apply_kernel
+from jaxstencil.primitives.stencil import apply_kernel, stencil_p
 from jaxstencil.primitives.tangents import is_nonzero, zero_tangent
 
 sweep_p = registry.define_primitive("sweep")
@@ -24,8 +25,13 @@ sweep_p = registry.define_primitive("sweep")
 def apply_sweep(sweep: Sweep, arrays: Sequence[Any], *, backend: str) -> list[Any]:
     """Bind the primitive, so that a back end sees only cells that wait for others."""
     if 0 in sweep.kernel.shape or not sweep.fed:
-        return apply_kernel(sweep.kernel, arrays, backend=backend)[: sweep.shown]
+        return _apply_stencil(backend, sweep.kernel, arrays)[: sweep.shown]
     return sweep_p.bind(*meshes.vary_together(arrays), sweep=sweep, backend=backend)
+
+
+def _apply_stencil(backend: str, kernel: Kernel, arrays: Sequence[Any]) -> list[Any]:
+    registry.check_backend_name(stencil_p, backend)
+    return apply_kernel(kernel, arrays, backend=backend)
 
 
 def _abstract_eval(*avals: Any, sweep: Sweep, backend: str) -> list[Any]:
@@ -68,7 +74,7 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, sweep: Sweep, backend: s
         unknown,
         given,
         functools.partial(apply_sweep, backend=backend),
-        functools.partial(apply_kernel, backend=backend),
+        functools.partial(_apply_stencil, backend),
     )
     return [sharded_like(found[i], x.aval) if i in found else None for i, x in enumerate(arrays)]
 

@@ -36,6 +36,7 @@ FAMILIES = {
     "wide stencil": (functools.partial(stencils.stencil, wide=True), 3, FLOATS * 3 + NARROW),
     "python": (python.kernel, 5, FLOATS),
     "sweep": (sweeps.sweep, 14, FLOATS * 5 + INTEGERS + NARROW),
+    "line": (loops.line, 3, FLOATS),
 }
 _DEPTHS = [0.52, 0.32, 0.115, 0.035, 0.01]
 _LAYERS = ["jit", "checkpoint", "fuse", "masked", "scan", "scan", *["vmap", "jvp", "grad"] * 3]

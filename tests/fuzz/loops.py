@@ -1,6 +1,7 @@
 """Random masked loops and recurrences, against Python loops over all lanes at once."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -113,6 +114,73 @@ def recurrence(dice, dtype):
     shapes += [dice.broadcastable(lanes) for _ in range(states)]
     text = f"{shapes=} {axis=} {reverse=} {cut=} {drive} {output}"
     return Program(text, [values(each, dtype) for each in shapes], ours, expected)
+
+
+def _set(xp, line, index, value):
+    return (
+        np.where(np.arange(len(line)) == index, value, line)
+        if xp is np
+        else line.at[index].set(value)
+    )
+
+
+def _set_twice(xp, line, index, value):
+    body = lambda k, line: _set(xp, line, (index + 2 * k) % len(line), value - line[index] / 2)
+    return body(1, body(0, line)) if xp is np else lax.fori_loop(0, 2, body, line)
+
+
+def _set_if(xp, line, index, value):
+    changed = lambda line: _set(xp, line, index, value)
+    if xp is np:
+        return changed(line) if index % 2 else line
+    return lax.cond(index % 2 == 1, changed, lambda line: line, line)
+
+
+# Each takes the array module, a line, an index into it and a value, and gives a line.
+LINE_CHANGES = {
+    "set": _set,
+    "set a fixed place": lambda xp, line, index, value: _set(xp, line, 5, value),
+    "add": lambda xp, line, index, value: _set(xp, line, index, 0.5 * line[index] + value),
+    "roll": lambda xp, line, index, value: xp.roll(line, 3),
+    "push": lambda xp, line, index, value: xp.concatenate([value[None], line[:-1]]),
+    "append": lambda xp, line, index, value: xp.append(line[1:], value),
+    "flip": lambda xp, line, index, value: line[::-1],
+    "in a loop": _set_twice,
+    "in a branch": _set_if,
+}
+
+
+def line(dice, dtype):
+    """A large state, which a step changes in ways that may or may not leave it in memory."""
+    size, lanes, length = dice.between(33, 70), dice.pick(1, 2, 9), dice.between(1, 80)
+    names = [*LINE_CHANGES, *list(LINE_CHANGES)[:6] * 2]
+    changes = [(dice.pick(*names), dice.between(0, 9)) for _ in range(dice.between(1, 3))]
+    taps, reverse = dice.integers(-size, size, len(changes)).tolist(), dice.chance(0.3)
+
+    def step(xp, gain, state, x):
+        line, clock = state
+        for (name, pace), tap in zip(changes, taps):
+            index = (clock * pace + tap) % size
+            x = 0.4 * (x + gain * xp.tanh(line[index]) + line[tap])
+            line = LINE_CHANGES[name](xp, line, index, x)
+        return (line, clock + 1), x + line[taps[0]]
+
+    def ours(backend, line, xs, gain):
+        f, start = functools.partial(step, jnp, gain), (line, np.arange(lanes, dtype=np.int32))
+        options = {"reverse": reverse, "state_ndim": (1, 0), "backend": backend}
+        (line, _), ys = jaxstencil.scan_along_axis(f, start, xs, **options)
+        return [line, ys]
+
+    def expected(line, xs, gain):
+        states, ys = [(line, lane) for lane in range(lanes)], np.empty_like(xs)
+        for lane, t in itertools.product(range(lanes), range(length)[:: -1 if reverse else 1]):
+            states[lane], ys[lane, t] = step(np, gain, states[lane], xs[lane, t])
+        return [np.array([line for line, _ in states]), ys]
+
+    inputs = [values(each, dtype) for each in [(size,), (lanes, length), ()]]
+    return Program(
+        f"{size=} {lanes=} {length=} {changes} {taps=} {reverse=}", inputs, ours, expected
+    )
 
 
 def signal(dice, dtype):

@@ -26,6 +26,7 @@ PROGRAMS = {
         js.rolling.std(u, 3, min_count=1)
         + js.rolling.var((u * 2**30).astype(int), 2, min_count=1) / 2.0**60
     ),
+    "sweep": js.sweep(lambda a: a[0] + a[-1] * a[1] / 4, boundary="wrap", axes=1),
     "ring": lambda u: js.ring_insert(js.Ring.empty(4, u), u)[0],
 }
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from jaxstencil import Neumann, fuse, iterate, stencil
+from jaxstencil import Neumann, fuse, iterate, scan_along_axis, stencil, sweep
 from jaxstencil.lowering.llvm import compiler, host, native
 from tests import reference
 from tests.programs import test_idioms
@@ -100,6 +100,24 @@ def test_stays_inside_its_arrays(name, vector_bits, guard_pages):
     ours = stencil(kernel, **options, backend="llvm")
     assert f"{vector_bits // (8 * array.itemsize)} lanes" in ours.explain(array)
     np.testing.assert_allclose(ours(array), expected(name), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_sweeps(reverse, vector_bits, guard_pages):
+    def kernel(fields):
+        a, passed = fields
+        return lopsided(a) / 8 + passed[-1, -1] / 2, passed[1, 1] / 2 + a[0, 0] / 4
+
+    x, options = noise(21, 45), {"boundary": ["constant", "reflect"], "reverse": reverse}
+    ours = jax.jit(lambda x: sweep(kernel, **options, backend="llvm")((x, x))[0])
+    assert np.array_equal(ours(x), reference.sweep(kernel, (x, x), halo=LOPSIDED, **options)[0])
+
+
+def test_a_state_in_memory(vector_bits, guard_pages):
+    step = lambda counts, index: (counts.at[index].add(1), counts[index + 1])
+    indices, start = np.int32(60 * noise(19, 30) - 30), np.zeros(50, np.int32)
+    counts, _ = scan_along_axis(step, start, indices, state_ndim=1, backend="llvm")
+    assert np.array_equal(counts, [np.bincount(row, minlength=60)[:50] for row in indices])
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4"])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from jaxstencil import explain, scan_along_axis
+from jaxstencil import scan_along_axis
 from jaxstencil.lowering.llvm import host
 from tests import no_gpu
 
@@ -166,6 +166,8 @@ def add(state, x):
         ((add, 0, [1]), {"state_ndim": 1}, ValueError, "state_ndim must be an int from 0 to 0"),
         ((add, 0, None), {}, ValueError, "xs must hold an array"),
         ((add, 0, np.zeros(2, "M8[s]")), {}, TypeError, "the dtype datetime64.*Convert it"),
+        ((add, 0, [1]), {"xs_ndim": 1}, ValueError, "without the last 1 axes"),
+        ((add, 0, [1]), {"xs_ndim": 2}, ValueError, "xs_ndim must be an int from 0 to 1"),
         ((add, "0", [1]), {}, TypeError, "init must be a number"),
         ((add, 0, {"a": [1], "b": [1, 2]}), {}, ValueError, "equally long"),
         ((add, noise(3), noise(2, 3)), {}, ValueError, r"init, of shape \(3,\).*state_ndim"),
@@ -198,14 +200,26 @@ def test_triton_keeps_a_kalman_filter_in_registers():
     assert [kernel.spilled_bytes for kernel in no_gpu.machine_code(lowered)] == [0]
 
 
-@pytest.mark.parametrize("size, lanes, chosen", [(8, 1, "llvm"), (200, 1, "xla"), (40, 16, "llvm")])
-def test_auto_leaves_a_long_line_on_one_lane_to_xla(size, lanes, chosen):
-    def echo(line, x):
-        y = x + 0.5 * line[-1]
-        return jnp.concatenate([y[None], line[:-1]]), y
+@pytest.mark.parametrize(
+    ("shapes", "axis", "xs_ndim"),
+    [
+        (((4, 9), (4, 9, 3)), -1, None),
+        (((4, 9), (9, 3)), -1, None),
+        (((9, 4), (9, 4, 3)), 0, (0, 1)),
+        (((3,), (3, 3)), 0, None),
+    ],
+)
+def test_a_vector_for_each_step(shapes, axis, xs_ndim, backend):
+    def step(state, sample):
+        x, weights = sample
+        return weights[0] * state + weights[1:].sum() * x, state
 
-    run = lambda x: scan_along_axis(echo, jnp.zeros(size), x)[1]
-    x = np.zeros((lanes, 2 * size + 1), np.float32)
-    x[:, 0] = 1
-    assert explain(run, x).splitlines()[0].endswith(chosen)
-    np.testing.assert_array_equal(run(x)[:, ::size], [[1, 0.5, 0.25]] * lanes)
+    x, weights = (np.int32(3 * noise(*shape)) for shape in shapes)
+    final, ys = scan_along_axis(step, 1, (x, weights), axis=axis, xs_ndim=xs_ndim, backend=backend)
+    state, time = np.int32(1), axis if axis >= 0 else -2
+    for y, x_now, now in zip(
+        np.moveaxis(ys, axis, 0), np.moveaxis(x, axis, 0), np.moveaxis(weights, time, 0)
+    ):
+        assert (y == state).all()
+        state = now[..., 0] * state + now[..., 1:].sum(-1) * x_now
+    np.testing.assert_array_equal(final, state)

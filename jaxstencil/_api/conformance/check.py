@@ -15,6 +15,7 @@ from jaxstencil._api.conformance import (
     ring_insert,
     scan_along_axis,
     stencil,
+    sweep,
 )
 from jaxstencil._api.conformance.case import Case
 from jaxstencil._base.unsupported import Unsupported
@@ -25,7 +26,7 @@ def all_cases() -> dict[str, Case]:
     """By `module/name`."""
     return {
         f"{module.__name__.rpartition('.')[2]}/{case.name}": case
-        for module in (as_strided, masked_while, ring_insert, scan_along_axis, stencil)
+        for module in (as_strided, masked_while, ring_insert, scan_along_axis, stencil, sweep)
         for case in module.CASES
     }
 

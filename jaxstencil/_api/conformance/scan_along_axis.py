@@ -47,6 +47,15 @@ def _gradient(backend: str, state: Any, x: Any, gain: Any) -> Any:
     return jax.grad(total, (0, 1, 2))(state, x, gain)
 
 
+def _delay_line(backend: str, x: Any, taps: Any) -> Any:
+    def step(line: Any, sample: Any) -> tuple[Any, Any]:
+        x, (gain, delay) = sample
+        y = x + gain * line[(abs(delay) * 9).astype(int)] + 0.5 * line[-1]
+        return jnp.roll(line, 1).at[0].set(y), y
+
+    return scan_along_axis(step, jnp.ones(36), (x, taps), xs_ndim=(0, 1), backend=backend)
+
+
 CASES = [
     Case(
         "last axis",
@@ -69,4 +78,5 @@ CASES = [
         lambda: (_noise(3, 9, 5),),
     ),
     Case("gradient", scan_along_axis_p, _gradient, lambda: (_noise(5), _noise(7, 5), _noise())),
+    Case("delay line", scan_along_axis_p, _delay_line, lambda: (_noise(3, 11), _noise(11, 2))),
 ]

@@ -101,12 +101,20 @@ class _Place:
         return p.apply("and", p.apply("ge", start, low), p.apply("le", start, high))
 
 
-def _check_cost(array: Nodes, accesses: int, indices: Sequence[Nodes]) -> None:
-    is_computed = any(node.op != "constant" for each in indices for node in each.flat)
-    if is_computed and not isinstance(array, Line) and array.size * accesses > _MOST_CHOICES:
-        raise Unsupported(
-            f"it has {accesses} computed indices into an array of shape {array.shape}"
-        )
+def _is_computed(indices: Sequence[Nodes]) -> bool:
+    return any(node.op != "constant" for each in indices for node in each.flat)
+
+
+def _addressed(s: Scalarizer, x: Any, accesses: int, indices: Sequence[Nodes]) -> Any:
+    """A line, if a computed index goes into one that has been shifted. Otherwise `x`."""
+    if isinstance(x, Line) or not _is_computed(indices):
+        return x
+    for line in s.lines:
+        if line.elements.size == x.size and (changed := line.changed_to(x)):
+            return changed
+    if x.size * accesses > _MOST_CHOICES:
+        raise Unsupported(f"it has {accesses} computed indices into an array of shape {x.shape}")
+    return x
 
 
 def _write(
@@ -128,10 +136,9 @@ def _reader(
 ) -> Callable[[_Place], Node]:
     """For `count` reads."""
     check_aval(jax.ShapeDtypeStruct((count,), BOOL), s.largest_array)
-    if isinstance(x, Line):
-        return lambda place: x.read(place.flat("int32"))
     if (shared := s.shared) is None or (table := shared.as_table(x)) is None:
-        _check_cost(x, count, indices)
+        if isinstance(x := _addressed(s, x, count, indices), Line):
+            return lambda place: x.read(place.flat("int32"))
         return lambda place: place.read(x)
     is_small = lambda place: not isinstance(x, Table) and place.choices <= _MOST_CHOSEN
     entry = lambda place: shared.entry(table, place.flat(table.index_type))
@@ -157,7 +164,7 @@ def _dynamic_slice(s: Scalarizer, step: Step, x: Any, *starts: Nodes, slice_size
 def _dynamic_update_slice(
     s: Scalarizer, step: Step, x: Nodes, update: Nodes, *starts: Nodes
 ) -> Nodes:
-    _check_cost(x, update.size, starts)
+    x = _addressed(s, x, update.size, starts)
     result, corner, always = (
         x.copy(),
         [start.item() for start in starts],
@@ -240,7 +247,7 @@ def _scatter(
 ) -> Nodes:
     if (op is None and update_jaxpr is not None) or (op and step.inputs[0].aval.dtype == BOOL):
         raise Unsupported("it has a scatter that applies a function, or does arithmetic on bools")
-    _check_cost(x, updates.size, [indices])
+    x = _addressed(s, x, updates.size, [indices])
     p, result = s.program, x.copy()
     window_dims, collapsed, _map, batch_dims, _index_batch_dims = dimension_numbers
     window_sizes = (updates.shape[dim] for dim in window_dims)

@@ -10,8 +10,10 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
+
 from jaxstencil._base.unsupported import Unsupported
-from jaxstencil._compiler.scalar.arrays import Nodes, from_list
+from jaxstencil._compiler.scalar.arrays import Nodes
 from jaxstencil._ir.program import Node, Program, in_order
 
 # A read is compared with each write before it.
@@ -21,14 +23,16 @@ _MOST_READS = 256
 
 @dataclasses.dataclass
 class Line:
-    """A state as a step sees it: what memory holds, and then `writes` of a flat index and a value.
+    """A state as a step sees it: what memory holds, moved `shift` places on, and then `writes` of
+    a flat index and a value.
 
-    `elements` are the inputs that stand for it at fixed indices, and look-ups go to `base`.
+    `elements` are the inputs that stand for memory at fixed indices, and look-ups go to `base`.
     """
 
     program: Program
     base: Node
     elements: Nodes
+    shift: int = 0
     writes: list[tuple[Node, Node]] = dataclasses.field(default_factory=list)
 
     @property
@@ -47,10 +51,11 @@ class Line:
 
     def read(self, index: Node) -> Node:
         p = self.program
-        if index.op == "constant":
-            value = self.elements.flat[int(index.constant)]
+        source = self.moved_back(index)
+        if source.op == "constant":
+            value = self.elements.flat[int(source.constant)]
         else:
-            value = p.apply("look_up", self.base, index, dtype=self.base.dtype)
+            value = p.apply("look_up", self.base, source, dtype=self.base.dtype)
         for place, written in self.writes:
             is_same = p.constant(True, bool) if place is index else p.apply("eq", place, index)
             value = p.select(is_same, written, value)
@@ -61,43 +66,44 @@ class Line:
             raise Unsupported(f"it writes more than {_MOST_WRITES} values of a large state")
         self.writes.append((index, value))
 
+    def moved_back(self, index: Node) -> Node:
+        return self.wrapped(index, self.program.constant(-self.shift % self.elements.size, "int32"))
+
+    def wrapped(self, first: Node, second: Node) -> Node:
+        """`(first + second) % size`, for two indices that are in range."""
+        p = self.program
+        total, size = p.apply("add", first, second), p.constant(self.elements.size, "int32")
+        if total is first or total is second:
+            return total
+        return p.select(p.apply("ge", total, size), p.apply("sub", total, size), total)
+
     def unrolled(self) -> Nodes:
-        if not self.writes:
-            return self.elements
-        indices = (self.program.constant(k, "int32") for k in range(self.elements.size))
-        return from_list(map(self.read, indices), self.shape)
+        p, nodes = self.program, np.roll(self.elements, self.shift).ravel()
+        for place, written in self.writes:
+            for k in [int(place.constant)] if place.op == "constant" else range(len(nodes)):
+                nodes[k] = p.select(p.apply("eq", place, p.constant(k, "int32")), written, nodes[k])
+        return nodes.reshape(self.shape)
 
-
-@dataclasses.dataclass(frozen=True)
-class Change:
-    """What a step does to a line: it moves every value `shift` places on, and then writes."""
-
-    shift: int
-    writes: list[tuple[Node, Node]]
-
-    @classmethod
-    def of(cls, line: Line, update: Line | Nodes) -> Change:
-        if isinstance(update, Line) and update.base is line.base:
-            return cls(0, update.writes)
-        new = list((update.unrolled() if isinstance(update, Line) else update).flat)
-        places = {node: k for k, node in enumerate(line.elements.flat)}
+    def changed_to(self, array: Line | Nodes) -> Line | None:
+        """An array of its size, as a shift of its memory and a few writes, if it is that."""
+        if isinstance(array, Line) and array.base is self.base:
+            return array
+        new = list((array.unrolled() if isinstance(array, Line) else array).flat)
+        places = {node: k for k, node in enumerate(self.elements.flat)}
         moves = [(k - places[x]) % len(new) if x in places else None for k, x in enumerate(new)]
         shifts = collections.Counter(move for move in moves if move is not None)
         shift = max(shifts, key=shifts.__getitem__, default=0)
-        index = lambda k: line.program.constant(k, "int32")
-        return cls(shift, [(index(k), new[k]) for k, move in enumerate(moves) if move != shift])
+        if len(new) - shifts[shift] > min(_MOST_WRITES, len(new) // 2):
+            return None
+        index = lambda k: self.program.constant(k, "int32")
+        writes = [(index(k), new[k]) for k, move in enumerate(moves) if move != shift]
+        return Line(self.program, self.base, self.elements.reshape(array.shape), shift, writes)
 
-    @property
-    def nodes(self) -> list[Node]:
-        return [node for write in self.writes for node in write]
-
-
-def pays(line: Line, change: Change, nodes: Sequence[Node]) -> bool:
-    """Whether it is better in memory than in registers. `nodes` are all those of the step."""
-    own = set(line.elements.flat)
-    computed = sum(node.op == "look_up" and node.args[0] is line.base for node in nodes)
-    reads, writes = computed + sum(node in own for node in nodes), len(change.writes)
-    return reads <= _MOST_READS and writes <= _MOST_WRITES and 2 * (reads + writes) <= len(own)
+    def pays(self, nodes: Sequence[Node]) -> bool:
+        """Whether it is better in memory than in registers. `nodes` are all those of the step."""
+        own = set(self.elements.flat)
+        reads = sum(x in own or (x.op == "look_up" and x.args[0] is self.base) for x in nodes)
+        return reads <= _MOST_READS and 2 * (reads + len(self.writes)) <= len(own)
 
 
 def reading_memory(outputs: Sequence[Node], heads: Sequence[tuple[Line, Node]]) -> list[Node]:
@@ -113,14 +119,5 @@ def reading_memory(outputs: Sequence[Node], heads: Sequence[tuple[Line, Node]]) 
             (line, head), (index,) = by_base[node.args[0]], p.substitute([node.args[1]], known)
         else:
             continue
-        known[node] = p.apply("look_up", line.base, wrapped(line, head, index), dtype=node.dtype)
+        known[node] = p.apply("look_up", line.base, line.wrapped(head, index), dtype=node.dtype)
     return p.substitute(outputs, known)
-
-
-def wrapped(line: Line, head: Node, index: Node) -> Node:
-    """`(head + index) % size`, for two indices that are in range."""
-    p = line.program
-    total, size = p.apply("add", head, index), p.constant(line.elements.size, "int32")
-    if total is index:
-        return index
-    return p.select(p.apply("ge", total, size), p.apply("sub", total, size), total)

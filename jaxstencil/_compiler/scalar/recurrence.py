@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.scalar.arrays import Nodes, from_list
-from jaxstencil._compiler.scalar.lines import Change, Line, pays, reading_memory, wrapped
+from jaxstencil._compiler.scalar.lines import Line, reading_memory
 from jaxstencil._compiler.scalar.scalarize import Scalarizer, check_aval
 from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Operands, Table
 from jaxstencil._ir import graph
@@ -135,13 +135,16 @@ class _Step:
             raise Unsupported(f"a state has more than {_LONGEST_LINE} values")
         plain = Scalarizer.for_backend(backend, MOST_NODES + 2 * sum(sizes))
         self.program, largest = plain.program, max([plain.largest_array, *(2 * n for n in sizes)])
-        self.scalarizer = plain.sharing(self._address, largest_array=largest)
         indexing = filter(graph.may_index, graph.steps_behind(recurrence.body))
         self.indexed = {value for step in indexing for value in step.inputs}
         self.lines = {i: self._line(i) for i in sorted(large)}
+        self.scalarizer = plain.sharing(
+            self._address, largest_array=largest, lines=tuple(self.lines.values())
+        )
         arrays = self.scalarizer.arrays(recurrence.body, self._leaf)
         own = lambda x: x if isinstance(x, Line) else self.scalarizer.nodes(x)
-        self.changes = {i: Change.of(line, own(arrays[i])) for i, line in self.lines.items()}
+        changes = {i: line.changed_to(own(arrays[i])) for i, line in self.lines.items()}
+        self.changes = {i: line for i, line in changes.items() if line is not None}
         self.results = {
             (i, k): node
             for i, array in enumerate(arrays)
@@ -150,22 +153,21 @@ class _Step:
         }
 
     def paying(self) -> set[int]:
-        writes = [node for change in self.changes.values() for node in change.nodes]
+        writes = [node for line in self.changes.values() for pair in line.writes for node in pair]
         nodes = in_order([*self.results.values(), *writes])
-        return {i for i, line in self.lines.items() if pays(line, self.changes[i], nodes)}
+        return {i for i, line in self.changes.items() if line.pays(nodes)}
 
     def finish(self) -> ScalarRecurrence:
         p, recurrence, domain = self.program, self.recurrence, self.recurrence.domain
         heads, turns, writes = [], {}, []
-        for i, line in self.lines.items():
-            head = following = p.constant(0, "int32")
-            if shift := self.changes[i].shift:
+        for line in self.changes.values():
+            head = p.constant(0, "int32")
+            if line.shift:
                 head = self._input(self.operands.added(jnp.zeros((), "int32")), 0)
-                following = wrapped(line, head, p.constant(line.elements.size - shift, "int32"))
-                turns[head.params["label"]] = following
+                turns[head.params["label"]] = line.moved_back(head)
             heads.append((line, head))
-            for index, value in self.changes[i].writes:
-                writes += [wrapped(line, following, index), value]
+            for index, value in line.writes:
+                writes += [line.wrapped(line.moved_back(head), index), value]
         nodes = [*self.results.values(), *writes]
         body = iter(reading_memory(nodes, heads) if heads else nodes)
 
@@ -177,12 +179,12 @@ class _Step:
                 outputs[Element(first + i, k)] = node
         lines = [
             Kept(
-                self.lines[i].base.params["label"].array,
+                line.base.params["label"].array,
                 first + i,
-                change.shift,
-                [(next(body), next(body)) for _ in change.writes],
+                line.shift,
+                [(next(body), next(body)) for _ in line.writes],
             )
-            for i, change in self.changes.items()
+            for i, line in self.changes.items()
         ]
         lanes, arrays = _addressing(
             domain,

@@ -38,6 +38,7 @@ class Scalarizer:
     active: Node
     shared: Shared | None = None
     largest_array: int = _LARGEST_ARRAY
+    lines: tuple[Line, ...] = ()
 
     @classmethod
     def for_backend(cls, backend: str, most_nodes: int = MOST_NODES) -> Scalarizer:
