@@ -146,13 +146,13 @@ def _ema_step(state: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
 def _ewm(
     x: Any, alpha: Any, mean: Any, weight: Any, *, adjust: bool, ignore_na: bool, **options: Any
 ) -> tuple[Any, Any]:
-    x, mean, weight, alpha = _promoted([x, mean, weight], [alpha])
+    x, _ = _promoted([x], [alpha])
     dtype, time = x.dtype, lanes.time_axis("x", x, options["axis"])
-    named = ("alpha", alpha), ("state[0]", mean), ("state[1]", weight)
-    lanes.broadcast([lanes.Operand("x", x, time), *(lanes.Operand(*each) for each in named)])
     # A weight in 16 bits would stop growing after a few hundred samples.
     wide = jnp.promote_types(dtype, np.float32)
-    mean, weight, alpha = (each.astype(wide) for each in (mean, weight, alpha))
+    mean, weight, alpha = (jnp.asarray(each, wide) for each in (mean, weight, alpha))
+    named = ("alpha", alpha), ("state[0]", mean), ("state[1]", weight)
+    lanes.broadcast([lanes.Operand("x", x, time), *(lanes.Operand(*each) for each in named)])
 
     def step(state: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
         """The mean waits for no division, and no NaN enters any arithmetic."""

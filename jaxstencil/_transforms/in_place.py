@@ -55,8 +55,9 @@ def in_place(
                 )
             if next(counted) > MOST_PIECES:
                 raise ValueError(
-                    f"A sweep may read at most {MOST_PIECES} earlier cells, and those that a "
-                    "boundary rule copies count again. Read fewer, or use boundary='constant'."
+                    f"A sweep may read at most {MOST_PIECES} earlier cells. An offset from "
+                    "data counts as the whole neighborhood, and a cell that a boundary rule copies "
+                    "counts again. Use boundary='constant', or a `lax.scan` over whole rows."
                 )
             spans = itertools.starmap(Span, enumerate(offsets))
             return read(Tap(tuple(spans), len(arrays) + tap.operand))

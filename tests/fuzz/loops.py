@@ -124,6 +124,10 @@ def _set(xp, line, index, value):
     )
 
 
+def _slid(xp, line):
+    return np.append(line[0], line[:-1]) if xp is np else line.at[1:].set(line[:-1])
+
+
 def _set_twice(xp, line, index, value):
     body = lambda k, line: _set(xp, line, (index + 2 * k) % len(line), value - line[index] / 2)
     return body(1, body(0, line)) if xp is np else lax.fori_loop(0, 2, body, line)
@@ -144,6 +148,10 @@ LINE_CHANGES = {
     "roll": lambda xp, line, index, value: xp.roll(line, 3),
     "push": lambda xp, line, index, value: xp.concatenate([value[None], line[:-1]]),
     "append": lambda xp, line, index, value: xp.append(line[1:], value),
+    "assign a slice": lambda xp, line, index, value: _set(xp, _slid(xp, line), 0, value),
+    "set if": lambda xp, line, index, value: xp.where(
+        index % 2 == 1, _set(xp, line, index, value), line
+    ),
     "flip": lambda xp, line, index, value: line[::-1],
     "in a loop": _set_twice,
     "in a branch": _set_if,
@@ -153,7 +161,7 @@ LINE_CHANGES = {
 def line(dice, dtype):
     """A large state, which a step changes in ways that may or may not leave it in memory."""
     size, lanes, length = dice.between(33, 70), dice.pick(1, 2, 9), dice.between(1, 80)
-    names = [*LINE_CHANGES, *list(LINE_CHANGES)[:6] * 2]
+    names = [*LINE_CHANGES, *list(LINE_CHANGES)[:8] * 2]
     changes = [(dice.pick(*names), dice.between(0, 9)) for _ in range(dice.between(1, 3))]
     taps, reverse = dice.integers(-size, size, len(changes)).tolist(), dice.chance(0.3)
 

@@ -106,3 +106,50 @@ def test_auto_leaves_a_long_line_that_is_rewritten_on_one_lane_to_xla(size, lane
     x[:, 0] = 1
     assert explain(run, x).splitlines()[0].endswith(chosen)
     np.testing.assert_array_equal(run(x)[:, ::size], [[1, 0.5, 0.25]] * lanes)
+
+
+def test_a_line_on_a_mesh_with_explicit_axes():
+    mesh, arguments = jax.make_mesh((2,), ("x",)), (noise(SIZE), noise(2, 9), np.float32(0.5))
+    x = jax.device_put(arguments[1], jax.NamedSharding(mesh, jax.P("x")))
+    gradient = jax.grad(lambda x: ours(by_shift, "auto", arguments[0], x, 0.5)[1].sum())
+    with jax.set_mesh(mesh):
+        got = gradient(x)
+    expected = reference.derivative(
+        lambda *xs: looped(by_shift, *xs)[1].sum(), arguments, [0, 1, 0]
+    )
+    np.testing.assert_allclose(np.sum(np.asarray(got)), expected, 1e-5)
+
+
+def slid(line, x):
+    line = line.copy()
+    y = x + line[-1] / 2
+    line[1:] = line[:-1]
+    line[0] = y
+    return line, y
+
+
+def chorus(line, x):
+    line = jnp.roll(line, 1).at[0].set(x)
+    return line, x * line[(5 * x).astype(int)]
+
+
+def tally(counts, x):
+    counts = counts.copy()
+    if x > 1:
+        counts[int(100 * x)] += x
+    return counts, x
+
+
+@pytest.mark.parametrize("step", [slid, chorus, tally])
+def test_other_spellings_stay_in_memory(step):
+    """In registers, "auto" would leave a state this large to XLA."""
+    line, x = np.ones(900, np.float32), noise(60)
+    run = lambda x: scan_along_axis(step, line, x, state_ndim=1)
+    gradient = jax.grad(lambda x: run(x)[1].sum())
+    assert ": xla" not in explain(run if step is tally else gradient, x)
+    state, ys = line, []
+    for each in x:
+        state, y = step(state, each)
+        ys.append(y)
+    for mine, other in zip(run(x), [state, ys]):
+        np.testing.assert_allclose(mine, other, 1e-6)

@@ -54,8 +54,9 @@ def test_gaps_put_no_nan_in_a_gradient(backend):
 
 def test_sixteen_bits_still_count_a_long_history():
     x = np.float16(np.arange(4000) >= 3000)
-    y, _ = signal.ewm(x, 1e-5)
-    assert y.dtype == np.float16
+    y, state = signal.ewm(x, 1e-5)
+    assert y.dtype == signal.ewm(x, 1e-5, state)[0].dtype == np.float16
+    assert (signal.ewm(x + 1, 1e-8, adjust=False)[0] == 1).all()
     np.testing.assert_allclose(y, by_pandas(x.astype(float), 1e-5)[:, 0], atol=3e-4)
 
 

@@ -186,6 +186,13 @@ def test_it_consumes_nothing_and_can_be_pickled_or_be_a_method():
     assert Decay().spread(x[0]).tolist() == [1, 1.5, 1.75]
 
 
+def test_a_wall_may_be_an_array_and_a_dict_of_rules_may_leave_the_field_out():
+    below = sweep(lambda a: a[-1, 0], boundary=[Dirichlet(np.arange(2.0)), "edge"])
+    assert below(np.ones((2, 2))).tolist() == [[-1, 1], [-1, 1]]
+    add = sweep(lambda u, c: u[-1] + c[1], boundary={"c": "edge"})
+    assert add(np.full(4, 5), np.ones(4, int)).tolist() == [5, 6, 7, 8]
+
+
 def test_floats_that_are_cut_to_integers_get_a_warning():
     with pytest.warns(UserWarning, match="float32, which is cut to the int32 of `a`"):
         assert sweep(lambda a: a[0] + a[-1] / 2)([3, 3, 3]).tolist() == [3, 4, 5]

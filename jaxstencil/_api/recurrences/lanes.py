@@ -71,6 +71,8 @@ def streams(xs: Any, axis: int, ranks: Sequence[int]) -> list[Operand]:
 def time_axis(name: str, array: Any, axis: int, item_rank: int = 0) -> int:
     if not -(rank := array.ndim - item_rank) <= axis < rank:
         fix = f"Choose from {-rank} to {rank - 1}" if rank else "Pass an array"
+        if item_rank and not rank:
+            fix = "Lower xs_ndim, which leaves no axis for time"
         own = f", without the last {item_rank} axes" * bool(item_rank)
         raise ValueError(
             f"axis {axis} is out of range for {name}, of shape {array.shape}{own}. {fix}."

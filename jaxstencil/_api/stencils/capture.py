@@ -156,7 +156,7 @@ def _check_shapes(
                 f"Window `{field.name}` has shape {window.shape}, which does not cover the shape "
                 f"{needed} of `{fields[0].name}`. To get it whole, pass it by keyword or add "
                 f"`standard_indexing=({field.argument!r},)`."
-                + " To read vectors at its cells, use `channels=`."
+                + " To read vectors at its cells, use a stencil's `channels=`."
                 * (ndim is None)
             )
     if not all(isinstance(field.array.shape[axis], int) for field in fields for axis in axes):

@@ -72,10 +72,11 @@ class Geometry:
         return Geometry(tuple(shape), origins, self.strides, self.rims + rims, self.rules), box
 
 
-def lay_out(captured: Captured, options: Options) -> Geometry:
+def lay_out(captured: Captured, options: Options, unnamed: str = "skip") -> Geometry:
+    """`unnamed` is the rule of a window that a dict of rules leaves out."""
     axes, sizes = captured.axes, captured.shape
     named = boundaries.per_window(options.boundary, captured.fields, len(axes))
-    rules = [dict(zip(axes, sides or boundaries.per_axis("skip", len(axes)))) for sides in named]
+    rules = [dict(zip(axes, sides or boundaries.per_axis(unnamed, len(axes)))) for sides in named]
     reaches = [
         captured.halo if options.neighborhood and sides else reach
         for reach, sides in zip(captured.reaches, named)

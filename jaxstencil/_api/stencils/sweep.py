@@ -76,19 +76,20 @@ class Sweep(Decorated):
         tree = self._structure_of_fields(args)
         captured = self._captured(args, kwargs)
         _check_fields(captured, tree)
-        geometry, valid = lay_out(captured, options).uncropped(captured.shape)
+        cropped = lay_out(captured, options, unnamed="keep")
+        geometry, valid = cropped.uncropped(captured.shape)
         dtypes = [field.array.dtype for field in captured.fields[: tree.num_leaves]]
         kernel, operands = assemble(captured, geometry, options, None, dtypes)
         arrays = list(operands.values())
         targets = {k: window for k, window in enumerate(operands) if window < len(dtypes)}
         ordered, used = in_place(kernel, arrays, targets, _by_axis(options.reverse, captured))
         results = apply_sweep(ordered, [arrays[i] for i in used], backend=options.backend)
-        if any(rule == "valid" for rule in jax.tree.leaves(geometry.rules)):
+        if cropped.shape != geometry.shape:
             results = [result[valid] for result in results]
         return tree.unflatten(results), None
 
     def _structure_of_fields(self, args: Sequence[Any]) -> Any:
-        place = int(self._parameters.name(0) == "self")
+        place = int(self._parameters.name(0) in ("self", "cls"))
         name, given = self._parameters.name(place), args[place : place + 1]
         if name in self._options.standard_indexing:
             raise ValueError(

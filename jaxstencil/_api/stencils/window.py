@@ -74,7 +74,7 @@ class Window:
             raise TypeError(
                 f"Window `{self.name}` has {self._rank} stencil axes but got {len(entries)} "
                 f"indices. Write one offset for each, as in `{self._example()}`, or pass "
-                "`channels=` or `axes=` to the stencil to say which axes indices refer to."
+                "`axes=`, or a stencil's `channels=`, to say which axes indices refer to."
             )
         parsed = [self._parse(entry) for entry in entries]
         pattern = tuple(entry if isinstance(entry, int | range) else None for entry in parsed)

@@ -106,11 +106,13 @@ def _is_computed(indices: Sequence[Nodes]) -> bool:
 
 
 def _addressed(s: Scalarizer, x: Any, accesses: int, indices: Sequence[Nodes]) -> Any:
-    """A line, if a computed index goes into one that has been shifted. Otherwise `x`."""
-    if isinstance(x, Line) or not _is_computed(indices):
+    """A line, if a computed index goes into one, even one that has been moved. Otherwise nodes."""
+    if not _is_computed(indices):
+        return s.nodes(x)
+    if isinstance(x, Line):
         return x
     for line in s.lines:
-        if line.elements.size == x.size and (changed := line.changed_to(x)):
+        if line.size == x.size and (changed := line.changed_to(x)):
             return changed
     if x.size * accesses > _MOST_CHOICES:
         raise Unsupported(f"it has {accesses} computed indices into an array of shape {x.shape}")

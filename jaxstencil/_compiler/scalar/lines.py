@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,23 +23,35 @@ _MOST_WRITES = 64
 _MOST_READS = 256
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Line:
     """A state as a step sees it: what memory holds, moved `shift` places on, and then `writes` of
     a flat index and a value.
 
     `elements` are the inputs that stand for memory at fixed indices, and look-ups go to `base`.
+    `origins` has the line and the place of each node that has come out of this state's lines.
     """
 
     program: Program
     base: Node
     elements: Nodes
+    origins: dict[Node, tuple[Line, int]]
     shift: int = 0
     writes: list[tuple[Node, Node]] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, program: Program, base: Node, elements: Nodes) -> Line:
+        line = cls(program, base, elements, {})
+        line.origins.update((node, (line, k)) for k, node in enumerate(elements.flat))
+        return line
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.elements.shape
+
+    @property
+    def size(self) -> int:
+        return self.elements.size
 
     @property
     def ndim(self) -> int:
@@ -67,12 +81,12 @@ class Line:
         self.writes.append((index, value))
 
     def moved_back(self, index: Node) -> Node:
-        return self.wrapped(index, self.program.constant(-self.shift % self.elements.size, "int32"))
+        return self.wrapped(index, self.program.constant(-self.shift % self.size, "int32"))
 
     def wrapped(self, first: Node, second: Node) -> Node:
         """`(first + second) % size`, for two indices that are in range."""
         p = self.program
-        total, size = p.apply("add", first, second), p.constant(self.elements.size, "int32")
+        total, size = p.apply("add", first, second), p.constant(self.size, "int32")
         if total is first or total is second:
             return total
         return p.select(p.apply("ge", total, size), p.apply("sub", total, size), total)
@@ -82,28 +96,49 @@ class Line:
         for place, written in self.writes:
             for k in [int(place.constant)] if place.op == "constant" else range(len(nodes)):
                 nodes[k] = p.select(p.apply("eq", place, p.constant(k, "int32")), written, nodes[k])
+        if any(place.op != "constant" for place, _ in self.writes):
+            for k, node in enumerate(nodes):
+                self.origins.setdefault(node, (self, k))
         return nodes.reshape(self.shape)
 
     def changed_to(self, array: Line | Nodes) -> Line | None:
-        """An array of its size, as a shift of its memory and a few writes, if it is that."""
+        """An array of its size, as a shift of one of its lines and a few writes, if it is that."""
         if isinstance(array, Line) and array.base is self.base:
             return array
-        new = list((array.unrolled() if isinstance(array, Line) else array).flat)
-        places = {node: k for k, node in enumerate(self.elements.flat)}
-        moves = [(k - places[x]) % len(new) if x in places else None for k, x in enumerate(new)]
-        shifts = collections.Counter(move for move in moves if move is not None)
-        shift = max(shifts, key=shifts.__getitem__, default=0)
-        if len(new) - shifts[shift] > min(_MOST_WRITES, len(new) // 2):
+        new, size = list((array.unrolled() if isinstance(array, Line) else array).flat), array.size
+        found = enumerate(self.origins.get(node) for node in new)
+        moves = [origin and (origin[0], (k - origin[1]) % size) for k, origin in found]
+        counts = collections.Counter(filter(None, moves))
+        if size - max(counts.values(), default=0) > min(_MOST_WRITES, size // 2):
             return None
+        source, shift = usual = max(counts, key=counts.__getitem__)
         index = lambda k: self.program.constant(k, "int32")
-        writes = [(index(k), new[k]) for k, move in enumerate(moves) if move != shift]
-        return Line(self.program, self.base, self.elements.reshape(array.shape), shift, writes)
+        writes = [(self.wrapped(place, index(shift)), value) for place, value in source.writes]
+        writes += [(index(k), new[k]) for k, move in enumerate(moves) if move != usual]
+        shift = (source.shift + shift) % size
+        return dataclasses.replace(self.reshape(array.shape), shift=shift, writes=writes)
 
     def pays(self, nodes: Sequence[Node]) -> bool:
         """Whether it is better in memory than in registers. `nodes` are all those of the step."""
         own = set(self.elements.flat)
         reads = sum(x in own or (x.op == "look_up" and x.args[0] is self.base) for x in nodes)
         return reads <= _MOST_READS and 2 * (reads + len(self.writes)) <= len(own)
+
+
+def chosen(options: Sequence[Any], tests: Sequence[Node]) -> Line | None:
+    """The option whose test holds, if they are one line but for their last writes."""
+    first = options[0]
+    if not all(
+        isinstance(x, Line) and (x.base, x.shift) == (first.base, first.shift) for x in options
+    ):
+        return None
+    same = itertools.takewhile(lambda each: len(set(each)) == 1, zip(*(x.writes for x in options)))
+    line = dataclasses.replace(first, writes=[each[0] for each in same])
+    count = len(line.writes)
+    for option, test in zip(options, tests):
+        for place, value in option.writes[count:]:
+            line.write(place, line.program.select(test, value, line.read(place)))
+    return line
 
 
 def reading_memory(outputs: Sequence[Node], heads: Sequence[tuple[Line, Node]]) -> list[Node]:

@@ -109,17 +109,17 @@ def scalarize_recurrence(
     if any(x.size == 0 for x in [*operands, *recurrence.results]):
         raise Unsupported("one of its values is an empty array")
     large = {i for i, x in enumerate(recurrence.updates) if x.aval.size > MOST_IN_REGISTERS}
-    while True:
+    if any(recurrence.updates[i].aval.size > _LONGEST_LINE for i in large):
+        raise Unsupported(f"a state has more than {_LONGEST_LINE} values")
+    while large:
         try:
             step = _Step(recurrence, operands, backend, large)
         except Unsupported:
-            if not large:
-                raise
-            large = set()
-            continue
+            break
         if (paying := step.paying()) == large:
             return step.finish()
         large = paying
+    return _Step(recurrence, operands, backend, set()).finish()
 
 
 class _Step:
@@ -131,9 +131,7 @@ class _Step:
         self.recurrence, self.items = recurrence, recurrence.items(operands)
         self.operands, self.layouts = Operands(operands), dict(enumerate(recurrence.layouts))
         sizes = [self.items[i].size for i in large]
-        if max(sizes, default=0) > _LONGEST_LINE:
-            raise Unsupported(f"a state has more than {_LONGEST_LINE} values")
-        plain = Scalarizer.for_backend(backend, MOST_NODES + 2 * sum(sizes))
+        plain = Scalarizer.for_backend(backend, MOST_NODES + 8 * sum(sizes))
         self.program, largest = plain.program, max([plain.largest_array, *(2 * n for n in sizes)])
         indexing = filter(graph.may_index, graph.steps_behind(recurrence.body))
         self.indexed = {value for step in indexing for value in step.inputs}
@@ -221,7 +219,7 @@ class _Step:
     def _line(self, state: int) -> Line:
         check_aval(self.items[state], math.inf)
         base = self._by_lane(self.operands[state], self.layouts[state])
-        return Line(self.program, base, self._elements(state))
+        return Line.of(self.program, base, self._elements(state))
 
     def _leaf(self, value: Value) -> Any:
         if (i := value.label) in self.lines:

@@ -19,7 +19,7 @@ from jax.extend import core
 from jaxstencil._base import compat
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.scalar.arrays import Nodes, elementwise, from_list
-from jaxstencil._compiler.scalar.lines import Line
+from jaxstencil._compiler.scalar.lines import Line, chosen
 from jaxstencil._compiler.scalar.shared import MOST_UNROLLED, Shared, Table
 from jaxstencil._ir import graph, movement, tables
 from jaxstencil._ir.graph import Step, Value
@@ -126,6 +126,11 @@ class Scalarizer:
         is_line = bool(arrays) and isinstance(arrays[0], Line)
         if is_line and _keeps_order(step):
             return [arrays[0].reshape(step.avals[0].shape)]
+        if name == "select_n" and len(arrays) == 3 and isinstance(arrays[1], Line):
+            test, *others = set(self.nodes(arrays[0]).flat)
+            tests = [self.program.apply("not", test), test]
+            if test.dtype == BOOL and not others and (line := chosen(arrays[1:], tests)):
+                return [line]
         if name in INLINED:
             return self.jaxpr(compat.closed(params["call_jaxpr"]), arrays)
         if not graph.holds_code(step) or name.startswith("scatter"):

@@ -26,6 +26,8 @@ _TILE_BYTES = 8192
 # Where lanes are contiguous, each step of a tile is a row of its own in every array.
 _STEPS_ACROSS_ROWS = 4
 _LARGE_STATE = 20
+# A state of more values than this in registers takes LLVM many seconds.
+_MOST_COMPILED = 400
 _FREE_IN_VECTORS = STEADY | {"input", "is_finite", "xor"}
 # What XLA takes to start on an operation, by the first word of its name, where that is much.
 _TO_START = {"cond": 200, "dot": 200, "reduce": 25, "scan": 200, "while": 200}
@@ -70,6 +72,8 @@ def is_faster_on_xla(recurrence: Recurrence, scalar: ScalarRecurrence, operation
     These are nanoseconds for one step of one lane. With several lanes, XLA does copy the state.
     """
     lanes, state = math.prod(scalar.lanes), len(scalar.updates)
+    if state > _MOST_COMPILED:
+        return True
     steps = graph.steps_behind(recurrence.body)
     calls = sum(_TO_START.get(step.name.partition("_")[0], 0.5) for step in steps)
     xla = 25 + calls + 0.05 * operations + (0.1 if lanes == 1 else 0.5) * state

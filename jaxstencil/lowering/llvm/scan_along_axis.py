@@ -42,7 +42,7 @@ from jaxstencil.lowering.storage import on_plain_recurrence
 def lower(*arrays: Any, recurrence: Recurrence) -> list[Any]:
     scalar = scalarize_recurrence(recurrence, arrays, "llvm")
     if is_faster_on_xla(recurrence, scalar, operations := check_size(scalar.body)):
-        registry.prefer_another("XLA is faster with so large a state and so few lanes")
+        registry.prefer_another("each step rewrites a large state, which XLA does better")
     plan = schedule(scalar, operations)
     registry.note(plan)
     places, scratch_bytes = _lay_out_scratch(scalar, plan)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxstencil._ir import graph
+from jaxstencil._ir.placement import without_types
 from jaxstencil._ir.recurrence import Layout, Recurrence, lane_sharding, spread
 from jaxstencil.lowering.xla.rounding import unfused
 
@@ -19,15 +20,14 @@ def lower(*arrays: Any, recurrence: Recurrence) -> list[Any]:
     sharding = lane_sharding(recurrence, list(map(jax.typeof, arrays)))
     mesh = sharding(()).mesh
     if not mesh.explicit_axes:
-        return _loop(recurrence, arrays, lambda x, layout: x)
-    with jax.sharding.use_abstract_mesh(mesh):
-        placed = lambda x, layout: jax.sharding.reshard(x, sharding(layout))
-        return _loop(recurrence, list(map(placed, arrays, recurrence.layouts)), placed)
+        return _loop(recurrence, arrays)
+    # Not every operation of a step has a rule for the type of its result on such a mesh.
+    run = lambda *arrays: dict(enumerate(_loop(recurrence, arrays)))
+    splits = list(map(sharding, recurrence.result_layouts))
+    return list(without_types(run, mesh, splits, *arrays).values())
 
 
-def _loop(
-    recurrence: Recurrence, arrays: Sequence[Any], placed: Callable[[Any, Layout], Any]
-) -> list[Any]:
+def _loop(recurrence: Recurrence, arrays: Sequence[Any]) -> list[Any]:
     domain, count = recurrence.domain, len(recurrence.updates)
     layouts = [domain.lane_axes] * count + list(recurrence.layouts[count:])
     hidden_zero = lax.optimization_barrier(np.int32(0))
@@ -53,19 +53,17 @@ def _loop(
             for i in range(count, len(arrays))
         ]
         results = step_all_lanes([*states, *inputs])
-        results = [placed(x, domain.lane_axes) for x in results]
         return results[:count], [
             lax.dynamic_update_index_in_dim(ys, y, time, **at_time)
             for ys, y in zip(outputs, results[count:])
         ]
 
     initial = [
-        placed(spread(x, layout, domain, domain.lane_axes), domain.lane_axes)
+        spread(x, layout, domain, domain.lane_axes)
         for x, layout in zip(arrays[:count], recurrence.layouts)
     ]
     blank = [
-        time_first(placed(jnp.zeros(y.shape, y.dtype), domain.axes), domain.axes)
-        for y in recurrence.results[count:]
+        time_first(jnp.zeros(y.shape, y.dtype), domain.axes) for y in recurrence.results[count:]
     ]
     with jax.disable_jit(False):
         final, outputs = lax.fori_loop(0, steps, step, (initial, blank))
