@@ -16,6 +16,7 @@ from jaxstencil._api.arguments.checks import static_bool, static_int
 from jaxstencil._api.arguments.convert import as_array, as_wide_array, is_ready, unfit_value
 from jaxstencil._api.recurrences import lanes, parts
 from jaxstencil._api.recurrences.scan import scan_along_axis
+from jaxstencil._api.recurrences.weighted_mean import weighted_mean
 from jaxstencil._api.stencils.convolution import convolved
 from jaxstencil.lowering import registry
 from jaxstencil.primitives.scan_along_axis import scan_along_axis_p
@@ -144,41 +145,12 @@ def _ema_step(state: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
 
 @functools.partial(jax.jit, static_argnames=("adjust", "ignore_na", "axis", "backend"))
 def _ewm(
-    x: Any, alpha: Any, mean: Any, weight: Any, *, adjust: bool, ignore_na: bool, **options: Any
+    x: Any, alpha: Any, *state: Any, adjust: bool, ignore_na: bool, axis: int, backend: str
 ) -> tuple[Any, Any]:
     x, _ = _promoted([x], [alpha])
-    dtype, time = x.dtype, lanes.time_axis("x", x, options["axis"])
-    # A weight in 16 bits would stop growing after a few hundred samples.
-    wide = jnp.promote_types(dtype, np.float32)
-    mean, weight, alpha = (jnp.asarray(each, wide) for each in (mean, weight, alpha))
-    named = ("alpha", alpha), ("state[0]", mean), ("state[1]", weight)
-    lanes.broadcast([lanes.Operand("x", x, time), *(lanes.Operand(*each) for each in named)])
-
-    def step(state: Any, x: Any, alpha: Any) -> tuple[Any, Any]:
-        """The mean waits for no division, and no NaN enters any arithmetic."""
-        mean, weight, blank = state
-        is_given = jnp.isfinite(x)
-        x = jnp.where(is_given, x, 0).astype(wide)
-        lost = weight * (jnp.where(is_given, alpha, 0) if ignore_na else alpha)
-        older, full = weight - lost, wide.type(1) if adjust else alpha
-        fresh = jnp.where(is_given, full, 0)
-        # From the end that weighs more, so that a large value that is forgotten leaves no error.
-        is_new = older < fresh
-        share = jnp.where(is_new, -older, fresh) / (older + full)
-        mean = jnp.where(is_new, x, mean) + (x - mean) * share
-        weight = weight + fresh - lost if adjust else jnp.where(is_given, 1, older)
-        blank = jnp.where(is_given, 0, blank)
-        return (mean, weight, blank), (mean + blank).astype(dtype)
-
-    # The third is NaN until a value has come, and then 0.
-    start = [
-        jnp.where(jnp.isnan(mean), *pair)
-        for pair in [(0, mean), (0, weight), (np.nan, wide.type(0))]
-    ]
-    (mean, weight, blank), y = scan_along_axis(
-        step, tuple(start), x, alpha, state_ndim=0, **options
+    return weighted_mean(
+        x, alpha, *state, adjust=adjust, ignore_na=ignore_na, axis=axis, backend=backend
     )
-    return y, (mean + blank, weight)
 
 
 @_compiled

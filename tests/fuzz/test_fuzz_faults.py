@@ -77,3 +77,7 @@ def test_the_derivative_of_a_maximum_across_control_flow(fun):
 def test_a_row_of_fifteen_that_wraps_at_one_end_with_the_widest_vectors():
     """See `tests.processors`. This seed draws 512 bits."""
     assert Trial.of(16552).check("llvm")
+
+
+def test_one_lane_that_is_computed_in_a_vector_does_not_abort_llvm():
+    assert Trial.of(536, "line", "recurrence", "signal").check("llvm")

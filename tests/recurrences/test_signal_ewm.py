@@ -38,10 +38,12 @@ def test_any_chunking_gives_the_values_of_pandas(adjust, ignore_na, backend):
     st.lists(st.floats(1e-9, 1e9) | st.just(np.nan), min_size=12, max_size=12),
     st.floats(1e-6, 0.999) | st.just(1.0),
     st.booleans(),
+    st.sampled_from([(np.float64, 1e-9), (np.float32, 2e-4)]),
 )
-def test_one_lane_with_values_of_any_size(values, alpha, adjust):
+def test_one_lane_with_values_of_any_size(values, alpha, adjust, precision):
+    values, alpha = np.array(values, precision[0]), precision[0](alpha)
     got, _ = signal.ewm(values, alpha, adjust=adjust, backend="llvm")
-    np.testing.assert_allclose(got, by_pandas(values, alpha, adjust=adjust)[:, 0], 1e-9)
+    np.testing.assert_allclose(got, by_pandas(values, alpha, adjust=adjust)[:, 0], precision[1])
 
 
 def test_gaps_put_no_nan_in_a_gradient(backend):

@@ -25,7 +25,7 @@ from jaxstencil._compiler.scalar.recurrence import Element, ScalarRecurrence, sc
 from jaxstencil._ir.recurrence import Recurrence
 from jaxstencil.lowering import registry
 from jaxstencil.lowering.llvm import native
-from jaxstencil.lowering.llvm.builder import Int
+from jaxstencil.lowering.llvm.builder import I32, Int
 from jaxstencil.lowering.llvm.emit import check_size, emit
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.recurrence_schedule import (
@@ -181,7 +181,7 @@ class _Group:
                 self._step(vector, states[vector], constants[vector], start, step)
         for vector in self.vectors:
             for element, variable in states[vector].items():
-                self._saved(element, vector).store(self._narrowed(variable.get()))
+                self._put(self._saved(element, vector), variable.get())
         for array in self.plan.transposed:
             if not is_input(array):
                 for tile in self._tiles(array, start, steps):
@@ -217,9 +217,9 @@ class _Group:
             lines[line.array].scatter(value, Int(self.task.code, index))
         for variable, value in zip(state.values(), values):
             variable.set(value)
-        for element, value in zip(scalar.outputs, map(self._narrowed, values[len(state) :])):
+        for element, value in zip(scalar.outputs, values[len(state) :]):
             if element.array in plan.transposed:
-                self._buffered(element, vector, step).store(value)
+                self._put(self._buffered(element, vector, step), value)
             else:
                 self._store(element, vector, value, start + step)
 
@@ -231,9 +231,12 @@ class _Group:
             else vector
         )
 
-    def _narrowed(self, vector: Any) -> Any:
-        is_wider = self.plan.computed_lanes > self.plan.lanes
-        return self.task.code.shuffle(vector, vector, [0]) if is_wider else vector
+    def _put(self, memory: Memory, vector: Any, step: int = 1) -> None:
+        if vector.type.count == self.plan.lanes:
+            memory.store(vector, step=step)
+        else:
+            # Not by a shuffle: LLVM aborts on one of a select whose test it has made a scalar.
+            memory.store_scalar(self.task.code.extract_element(vector, I32(0)))
 
     def _prefetch(self, number: int, start: Int, done: Int) -> None:
         """Ask for one step's share of the next tile, so that memory works while the steps wait."""
@@ -271,7 +274,7 @@ class _Group:
 
     def _store(self, element: Element, vector: int, value: Any, time: Int | int = 0) -> None:
         stride = self.scalar.arrays[element.array].strides[self.plan.vector_axis]
-        self._address(element, vector, time).store(value, step=stride or 1)
+        self._put(self._address(element, vector, time), value, stride or 1)
 
     def _address(self, element: Element, vector: int, time: Int | int = 0) -> Memory:
         array, plan = self.scalar.arrays[element.array], self.plan
