@@ -70,10 +70,10 @@ def transpose(
     """The cotangents of the `unknown` arrays, of which only abstract values are given."""
     kernel, operands = sweep.kernel, sweep.operands(arrays)
     linear = _linear_operands(sweep, unknown)
-    fixed = [i for i in sweep.feeds if i not in linear]
-    known, used = sweep.showing([sweep.feeds[i] for i in fixed])
-    for i, result in zip(fixed, apply(known, [arrays[k] for k in used])):
-        operands[i] = result
+    if fixed := [i for i in sweep.feeds if i not in linear]:
+        known, used = sweep.showing([sweep.feeds[i] for i in fixed])
+        for i, result in zip(fixed, apply(known, [arrays[k] for k in used])):
+            operands[i] = result
 
     own = [i for i in unknown if _is_read_cell_by_cell(kernel, i, arrays[i])]
     spread = [i for i in unknown if i not in own]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxstencil import extend, stencil
+from jaxstencil import extend, stencil, sweep
 from jaxstencil.extend import Unsupported, check_backend, register_lowering, stencil_p
 from tests.reference import noise
 
@@ -35,10 +35,18 @@ def test_native_code_passes_the_same_suite():
 
 
 def test_every_primitive_has_the_built_in_back_ends():
-    assert len(PRIMITIVES) == 5
+    assert len(PRIMITIVES) == 6
     for primitive in PRIMITIVES:
         for backend in "xla", "llvm", "triton", "triton_interpreter":
             assert callable(extend.get_lowering(primitive, backend))
+
+
+def test_a_name_for_sweeps_alone_says_that_their_adjoints_need_stencils():
+    register_lowering(extend.sweep_p, "swept", extend.get_lowering(extend.sweep_p, "xla"))
+    assert check_backend("swept") == {}
+    run = sweep(lambda a: a[-1] + a[1], backend="swept")
+    with pytest.raises(ValueError, match="for stencil, got 'swept'"):
+        jax.grad(lambda a: run(a).sum())(np.ones(4, np.float32))
 
 
 def test_a_new_name_inherits_batching_and_derivatives():
