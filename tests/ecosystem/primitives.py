@@ -11,6 +11,10 @@ def shifted(x, backend, by=1):
     return jaxstencil.stencil(lambda a: a[0, by], boundary="wrap", backend=backend)(x)
 
 
+def running_total(a):
+    return a[0, 0] + a[-1, 0]
+
+
 def strided(x, backend):
     columns = jaxstencil.as_strided(x, (24, 4), (1, 24), backend=backend)
     x = jaxstencil.strided_set(x, columns, (24, 4), (4, 1), backend=backend)
@@ -30,6 +34,7 @@ def doubled(x, backend):
 USES = {
     "stencil": shifted,
     "iterate": lambda x, backend: jaxstencil.iterate(lambda u: shifted(u, backend), x, 5),
+    "sweep": lambda x, backend: jaxstencil.sweep(running_total, backend=backend)(x),
     "as_strided": strided,
     "rolling": lambda x, backend: jaxstencil.rolling.sum(x, 2)[:, 1:],
     "ring_insert": latest,
@@ -44,6 +49,7 @@ def by_numpy(x):
     return {
         "stencil": np.roll(x, -1, 1),
         "iterate": np.roll(x, -5, 1),
+        "sweep": np.cumsum(x, 0),
         "as_strided": x.T.reshape(x.shape) + 2,
         "rolling": x[:, 1:] + x[:, :-1],
         "ring_insert": x[1:],

@@ -181,12 +181,17 @@ def in_recurrence(fun):
     return jaxstencil.masked(scan)
 
 
+def in_sweep(fun):
+    kernel = lambda a: fun(a[0]) + 0 * a[-1]
+    return jaxstencil.masked(jaxstencil.sweep(kernel, boundary="constant", backend="xla"))
+
+
 def in_iterate(fun):
     step = lambda state: (state[0] + fun(state[1]) / 2, state[1])
     return jaxstencil.vmap(lambda x: jaxstencil.iterate(step, (0 * x, x), 2)[0])
 
 
-@pytest.mark.parametrize("inside", [in_stencil, in_recurrence, in_iterate])
+@pytest.mark.parametrize("inside", [in_stencil, in_sweep, in_recurrence, in_iterate])
 def test_control_flow_in_this_package_s_primitives(inside):
     """Only a masked loop has a reverse-mode derivative."""
     fun = inside(either(Loops()))

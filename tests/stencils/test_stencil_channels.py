@@ -238,7 +238,7 @@ def test_a_rule_for_a_field_that_is_not_there():
         ({"channels": "last"}, lambda a, m: a[0, 0] + m[0], "one offset for each axis of the grid"),
         ({"channels": "last", "boundary": "keep"}, lambda a, m: a[0, 1][:2], "Use another rule"),
         ({"channels": "first"}, blend, r"`mask` has shape \(5, 6\), which does not cover"),
-        ({}, blend, "use `channels=`"),
+        ({}, blend, "use a stencil.s `channels=`"),
     ],
 )
 def test_mistakes(options, kernel, message):

@@ -1,4 +1,4 @@
-"""The code in stencils and recurrences, which keep it as graphs in the fields of a parameter."""
+"""The code in stencils, sweeps and recurrences, which keep it as graphs in a parameter's fields."""
 
 from __future__ import annotations
 
