@@ -17,7 +17,7 @@ from jaxstencil._compiler.scalar.elementary import series, where
 from jaxstencil._ir import tables
 
 # So many samples average their own rounding errors away.
-_NODES, _DEGREE = 2048, 44
+_NODES = 2048
 # The asymptotic series start this far out, where seven of their terms are exact in f64.
 _SHIFT = 12
 _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510
@@ -26,8 +26,10 @@ _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 
 @functools.cache
 def _coefficients(fun: Callable[[Any], Any], low: float, high: float, dtype: Any) -> list[float]:
     """Of the shortest polynomial on -1 to 1 that follows `fun` from `low` to `high`."""
-    points = chebyshev.chebpts1(_NODES)
-    terms = chebyshev.chebfit(points, fun(low + (points + 1) * (high - low) / 2), _DEGREE)
+    points = chebyshev.chebpts1(_NODES)[::-1]
+    # A least-squares fit gives the same terms, with errors that depend on the processor's BLAS.
+    terms = scipy.fft.dct(fun(low + (points + 1) * (high - low) / 2)) / _NODES
+    terms[0] /= 2
     is_small = abs(terms) < np.finfo(dtype).eps / 2 * abs(terms[0])
     return chebyshev.cheb2poly(terms[: np.argmax(is_small[:-1] & is_small[1:])]).tolist()
 
