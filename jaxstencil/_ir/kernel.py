@@ -205,6 +205,13 @@ class Kernel:
             (min(low for low, _ in axis), max(high for _, high in axis)) for axis in zip(*ranges)
         ]
 
+    @property
+    def largest_index(self) -> int:
+        """The greatest size of any index, or of a bound that one is compared with."""
+        ends = [end for read in self.reads for s in read.spans for end in s.touched(self.shape)]
+        ends += [end for r in self.reads if isinstance(r, Within) for end in (r.low, r.high)]
+        return max(map(abs, [0, *ends, *self.shape]))
+
     def evaluate(self, values: Mapping[Read, Any]) -> list[Any]:
         """The body at one cell."""
         return graph.evaluate(self.body, lambda value: values[value.label])

@@ -39,7 +39,7 @@ class Sweep:
         """The number of arrays."""
         return len(self.kernel.extensions) - len(self.fed)
 
-    @property
+    @functools.cached_property
     def feeds(self) -> dict[int, int]:
         """The result that each of those last operands is."""
         return dict(enumerate(self.fed, self.count))

@@ -20,6 +20,7 @@ from jaxstencil._ir.kernel import (
     trace_body,
     with_spans,
 )
+from jaxstencil._ir.sweep import Sweep
 
 
 def batch(kernel: Kernel, size: int, batched: Sequence[bool]) -> Kernel:
@@ -36,6 +37,12 @@ def batch(kernel: Kernel, size: int, batched: Sequence[bool]) -> Kernel:
         tuple(graph.relabel(kernel.body, moved)),
         tuple((0, *(axis + 1 for axis in kept)) for kept in kernel.kept),
     )
+
+
+def batch_sweep(sweep: Sweep, size: int, batched: Sequence[bool]) -> Sweep:
+    """`batched` is for the arrays. Every result gains the axis, and so do the reads of it."""
+    kernel = batch(sweep.kernel, size, [*batched, *[True] * len(sweep.fed)])
+    return Sweep(kernel, (False, *sweep.reverse), sweep.fed, sweep.shown)
 
 
 def tangent(

@@ -37,7 +37,7 @@ def with_sparse_sums(outputs: Sequence[Value]) -> list[Value]:
             )
 
         def apply(step: Step, arguments: Sequence[Any]) -> Sequence[Any]:
-            if step.name == "add_any" and step.avals[0].size > MOST_IN_REGISTERS:
+            if _is_large_sum(step):
                 for k in 1, 0:
                     if _is_sparse(step.inputs[k]):
                         return [added(arguments[1 - k], step.inputs[k])]
@@ -45,7 +45,13 @@ def with_sparse_sums(outputs: Sequence[Value]) -> list[Value]:
 
         return graph.evaluate(outputs, lambda x: request(x.label, x.aval), known=known, apply=apply)
 
-    return graph.trace(traced)
+    return (
+        graph.trace(traced) if any(map(_is_large_sum, graph.steps_behind(outputs))) else [*outputs]
+    )
+
+
+def _is_large_sum(step: Step) -> bool:
+    return step.name == "add_any" and step.avals[0].size > MOST_IN_REGISTERS
 
 
 def _is_sparse(value: Value) -> bool:

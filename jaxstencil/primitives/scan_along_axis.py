@@ -14,8 +14,7 @@ from jaxstencil._base.sizes import comparable
 from jaxstencil._ir.recurrence import Recurrence, assemble, batch, lane_sharding, spread
 from jaxstencil._transforms import recurrence_derivatives
 from jaxstencil.lowering import built_in, registry
-from jaxstencil.primitives.batch_axes import sharded_like
-from jaxstencil.primitives.tangents import is_nonzero, zero_tangent
+from jaxstencil.primitives.tangents import is_nonzero, transposed, zero_tangent
 
 scan_along_axis_p = registry.define_primitive("scan_along_axis")
 
@@ -74,18 +73,9 @@ def _jvp(
 def _transpose(
     cotangents: Sequence[Any], *arrays: Any, recurrence: Recurrence, backend: str
 ) -> list[Any]:
-    unknown = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
-    given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
-    if not given:
-        return [None] * len(arrays)
-    found = recurrence_derivatives.transpose(
-        recurrence,
-        [array.aval if i in unknown else array for i, array in enumerate(arrays)],
-        unknown,
-        given,
-        functools.partial(apply_recurrence, backend=backend),
-    )
-    return [sharded_like(found[i], x.aval) if i in found else None for i, x in enumerate(arrays)]
+    apply = functools.partial(apply_recurrence, backend=backend)
+    pull = functools.partial(recurrence_derivatives.transpose, recurrence, apply=apply)
+    return transposed(pull, cotangents, arrays)
 
 
 def _drop_unused(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:

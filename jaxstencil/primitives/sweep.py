@@ -15,9 +15,9 @@ from jaxstencil._ir.sweep import Sweep
 from jaxstencil._transforms import derive, sweep_derivatives
 from jaxstencil.lowering import built_in, registry
 from jaxstencil.lowering.sharded.stencil import typed
-from jaxstencil.primitives.batch_axes import mapped_first, sharded_like
+from jaxstencil.primitives.batch_axes import mapped_first
 from jaxstencil.primitives.stencil import apply_kernel, stencil_p
-from jaxstencil.primitives.tangents import is_nonzero, zero_tangent
+from jaxstencil.primitives.tangents import is_nonzero, transposed, zero_tangent
 
 sweep_p = registry.define_primitive("sweep")
 
@@ -46,9 +46,7 @@ def _batch(
     arrays: Sequence[Any], dims: Sequence[int | None], *, sweep: Sweep, backend: str
 ) -> tuple[list[Any], list[int]]:
     size = next(array.shape[dim] for array, dim in zip(arrays, dims) if dim is not None)
-    batched = [dim is not None for dim in dims] + [True] * len(sweep.fed)
-    kernel = derive.batch(sweep.kernel, size, batched)
-    derived = Sweep(kernel, (False, *sweep.reverse), sweep.fed, sweep.shown)
+    derived = derive.batch_sweep(sweep, size, [dim is not None for dim in dims])
     return apply_sweep(derived, mapped_first(arrays, dims), backend=backend), [0] * sweep.shown
 
 
@@ -64,19 +62,13 @@ def _jvp(
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, sweep: Sweep, backend: str) -> list[Any]:
-    unknown = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
-    given = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
-    if not given:
-        return [None] * len(arrays)
-    found = sweep_derivatives.transpose(
+    pull = functools.partial(
+        sweep_derivatives.transpose,
         sweep,
-        [array.aval if i in unknown else array for i, array in enumerate(arrays)],
-        unknown,
-        given,
-        functools.partial(apply_sweep, backend=backend),
-        functools.partial(_apply_stencil, backend),
+        apply=functools.partial(apply_sweep, backend=backend),
+        run=functools.partial(_apply_stencil, backend),
     )
-    return [sharded_like(found[i], x.aval) if i in found else None for i, x in enumerate(arrays)]
+    return transposed(pull, cotangents, arrays)
 
 
 def _drop_unused(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator
 import llvmlite.binding as llvm
 import numpy as np
 
+CACHE_LINE = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:

@@ -13,7 +13,6 @@ from jaxstencil._ir.recurrence import Recurrence
 from jaxstencil.lowering.llvm import host, native
 from jaxstencil.lowering.llvm.emit import STEADY
 
-CACHE_LINE = 64
 # A core finishes about this many independent operations in the time that one result takes.
 _OPERATIONS_IN_FLIGHT = 8
 _MOST_VECTORS = 8

@@ -27,9 +27,9 @@ from jaxstencil.lowering import registry
 from jaxstencil.lowering.llvm import native
 from jaxstencil.lowering.llvm.builder import I32, Int
 from jaxstencil.lowering.llvm.emit import check_size, emit
+from jaxstencil.lowering.llvm.host import CACHE_LINE
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.recurrence_schedule import (
-    CACHE_LINE,
     Schedule,
     is_faster_on_xla,
     schedule,

@@ -18,7 +18,7 @@ from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.scalar.stencil import points_of, scalarize_kernel
 from jaxstencil._compiler.windows.passes import one_by_one
 from jaxstencil._compiler.windows.split import in_passes
-from jaxstencil._ir.kernel import Kernel, Tap, Within
+from jaxstencil._ir.kernel import Kernel, Tap
 from jaxstencil._ir.program import Counter, Node, Place
 from jaxstencil.lowering import registry
 from jaxstencil.lowering.storage import on_plain_kernel
@@ -84,17 +84,11 @@ def _one_pass(kernel: Kernel, arrays: Sequence[Any], *, interpret: bool) -> list
         programs=math.prod(tiling.counts),
         interpret=interpret,
         warps=tiling.warps,
-        largest_index=_largest_index(kernel),
+        largest_index=kernel.largest_index,
     )
     return [
         x.sum(axes, dtype=x.dtype) if axes else x for x, axes in zip(results, kernel.summed_axes)
     ]
-
-
-def _largest_index(kernel: Kernel) -> int:
-    ends = [end for read in kernel.reads for s in read.spans for end in s.touched(kernel.shape)]
-    ends += [end for r in kernel.reads if isinstance(r, Within) for end in (r.low, r.high)]
-    return max(map(abs, [0, *ends, *kernel.shape]))
 
 
 def _is_among(place: Sequence[Value], ranges: Sequence[range], tiling: Tiling) -> Value | None:

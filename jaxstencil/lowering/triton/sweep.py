@@ -55,9 +55,6 @@ def lower(*arrays: Any, sweep: Sweep, interpret: bool) -> list[Any]:
         raise Unsupported(f"it unrolls to {loads} loads, and the limit is {_MOST_LOADS}")
     plan = _schedule(sweep)
     registry.note(plan)
-    ends = [
-        end for r in sweep.kernel.reads for s in r.spans for end in s.touched(plan.fronts.sizes)
-    ]
     results = launch.call(
         lambda block: _emit_block(block, sweep, scalar, plan),
         [x for i, x in enumerate(scalar.operands) if i not in sweep.feeds],
@@ -68,7 +65,7 @@ def lower(*arrays: Any, sweep: Sweep, interpret: bool) -> list[Any]:
         warps=plan.threads // _WARP,
         # An error in the last bit is handed on, and can flip a later cell's decision.
         fuses_products=False,
-        largest_index=max(plan.fronts.count, *map(abs, ends)),
+        largest_index=max(plan.fronts.count, sweep.kernel.largest_index),
     )
     return results[: sweep.shown]
 

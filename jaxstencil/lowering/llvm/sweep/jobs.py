@@ -41,8 +41,7 @@ _COUNTER_WORDS = 16
 def lower(*arrays: Any, sweep: Sweep) -> list[Any]:
     if len(sweep.reverse) > 1:
         return _on_rows(sweep, arrays)
-    kernel = derive.batch(sweep.kernel, 1, [False] * sweep.count + [True] * len(sweep.fed))
-    one_row = Sweep(kernel, (False, *sweep.reverse), sweep.fed, sweep.shown)
+    one_row = derive.batch_sweep(sweep, 1, [False] * sweep.count)
     return [result[0] for result in _on_rows(one_row, arrays)]
 
 

@@ -23,9 +23,7 @@ class Steps:
         self.tile, self.plan, self.code = tile, tile.band.plan, tile.code
         self.interior, self.vectors = interior, range(self.plan.vectors)
         self.outputs = tile.scalar.interior_values if interior else tile.scalar.values
-        shape, reads = tile.band.sweep.kernel.shape, tile.band.sweep.kernel.reads
-        ends = [abs(end) for read in reads for span in read.spans for end in span.touched(shape)]
-        largest = max(*ends, *shape, self.plan.tiles * self.plan.steps)
+        largest = max(tile.band.sweep.kernel.largest_index, self.plan.tiles * self.plan.steps)
         self.index_type = I32 if largest < 2**29 else I64
 
     def emit(self) -> None:
@@ -74,7 +72,7 @@ class Steps:
             index = self._index(read.spans[0].axis, step, v) + read.spans[0].start
             if isinstance(read, Position):
                 return self.code.trunc(index.value, ir.VectorType(I32, self.plan.lanes))
-            return self._between(index, read.spans[0], read.low, read.high).value
+            return ((index >= read.low) & (index < read.high)).value
         if (point, v) in self.fixed:
             return self.fixed[point, v]
         down, ahead = buffers.place(read)
@@ -119,12 +117,6 @@ class Steps:
             for index in [self._index(axis, step, v)]
         )
         return (down & along).value
-
-    def _between(self, index: Int, span: Any, low: int, high: int) -> Int:
-        """Bounds are brought within reach of the indices, whose type may not hold them."""
-        least, greatest = span.touched(self.tile.band.sweep.kernel.shape)
-        low, high = (min(max(end, least), greatest + 1) for end in (low, high))
-        return (index >= low) & (index < high)
 
     def _index(self, axis: int, step: Int, v: int) -> Int:
         if axis != self.plan.column_axis:

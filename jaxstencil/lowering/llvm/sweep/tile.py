@@ -11,11 +11,11 @@ from jaxstencil._base.sizes import ceil_div
 from jaxstencil._compiler.scalar.sweep import ScalarSweep
 from jaxstencil._ir.program import in_order
 from jaxstencil.lowering.llvm.builder import Code, Int
+from jaxstencil.lowering.llvm.host import CACHE_LINE
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.sweep.buffers import Buffer, Buffers
 from jaxstencil.lowering.llvm.sweep.rows import Array, Band, Rows
 
-_CACHE_LINE = 64
 # A larger body gains little from a second version without the tests of position.
 _MOST_EMITTED_TWICE = 400
 
@@ -114,7 +114,7 @@ class Tile:
         """Ask for one step's share of the next tile, so that memory works while the steps wait."""
         plan = self.band.plan
         for array, start in following:
-            line = _CACHE_LINE // start.dtype.itemsize
+            line = CACHE_LINE // start.dtype.itemsize
             share = plan.rows * array.strides[plan.column_axis]
             for k in range(ceil_div(share, line)):
                 index = (step * share + k * line) // line
