@@ -57,7 +57,8 @@ def outer_factors(weights: np.ndarray) -> list[np.ndarray] | None:
     peak = np.unravel_index(np.abs(weights).argmax(), weights.shape)
     wide, first = weights.astype(np.float64), int(np.argmax(weights.shape))
     lines = [
-        wide[(*peak[:axis], slice(None), *peak[axis + 1 :])] / (1 if axis == first else wide[peak])
+        np.moveaxis(wide, axis, -1)[peak[:axis] + peak[axis + 1 :]]
+        / (1 if axis == first else wide[peak])
         for axis in range(weights.ndim)
     ]
     info = np.finfo(weights.dtype)
