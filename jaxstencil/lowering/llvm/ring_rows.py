@@ -10,9 +10,9 @@ import jax
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil.lowering.llvm import native
 from jaxstencil.lowering.llvm.builder import I1, I64, VOID
+from jaxstencil.lowering.llvm.host import CACHE_LINE
 from jaxstencil.lowering.llvm.memory import Memory
 
-_LINE = 64
 # A read asks for about this many cache lines before it needs them, and no more than half of them
 # from one row: the processor follows a longer row by itself.
 _LINES_AHEAD = 32
@@ -36,8 +36,8 @@ def insert(storage: Any, rows: Any, slots: Any, *, masked: bool) -> Any:
 
 def read(storage: Any, slots: Any, *, masked: bool) -> Any:
     row_bytes = _bytes(storage.shape[1:], storage.dtype)
-    tasks = native.task_count(slots.size * max(row_bytes, _LINE), slots.size)
-    early = [*range(0, row_bytes, _LINE), row_bytes - 1][: _LINES_AHEAD // 2]
+    tasks = native.task_count(slots.size * max(row_bytes, CACHE_LINE), slots.size)
+    early = [*range(0, row_bytes, CACHE_LINE), row_bytes - 1][: _LINES_AHEAD // 2]
 
     def emit(task: native.Task) -> None:
         code = task.code

@@ -24,6 +24,7 @@ from jaxstencil.lowering import registry
 from jaxstencil.lowering.llvm import native
 from jaxstencil.lowering.llvm.builder import I8, Int
 from jaxstencil.lowering.llvm.emit import check_size
+from jaxstencil.lowering.llvm.host import CACHE_LINE
 from jaxstencil.lowering.llvm.launcher import HUGE_PAGE
 from jaxstencil.lowering.llvm.memory import Memory
 from jaxstencil.lowering.llvm.sweep.buffers import Buffers
@@ -34,7 +35,7 @@ from jaxstencil.lowering.llvm.sweep.tile import Tile
 from jaxstencil.lowering.storage import on_plain_sweep
 
 # Each counter has a cache line of its own.
-_COUNTER_WORDS = 16
+_COUNTER_WORDS = CACHE_LINE // 4
 
 
 @on_plain_sweep
