@@ -23,6 +23,7 @@ AREAS = {
     "masks": "Masked loops",
     "views": "Strided views",
     "rings": "Ring buffers",
+    "replay": "Replay memories",
     "recurrences": "Recurrences",
     "sharding": "Several devices",
 }

@@ -4,7 +4,17 @@ from jaxstencil import extend, lowering, ndimage, primitives, rolling, signal
 from jaxstencil._api.masks import cond, masked, masked_while, piecewise, switch, vmap
 from jaxstencil._api.programs import explain, fuse
 from jaxstencil._api.recurrences import scan_along_axis
-from jaxstencil._api.rings import Ring, RingBuffer, Sample, ring_extend, ring_insert
+from jaxstencil._api.rings import (
+    PriorityRing,
+    PrioritySample,
+    Ring,
+    RingBuffer,
+    Sample,
+    ring_extend,
+    ring_insert,
+    ring_prioritize,
+    ring_update,
+)
 from jaxstencil._api.stencils.boundary import Dirichlet, Neumann
 from jaxstencil._api.stencils.sharding import shard
 from jaxstencil._api.stencils.stencil import stencil
@@ -22,6 +32,8 @@ from jaxstencil._api.views import (
 __all__ = [
     "Dirichlet",
     "Neumann",
+    "PriorityRing",
+    "PrioritySample",
     "Ring",
     "RingBuffer",
     "Sample",
@@ -42,6 +54,8 @@ __all__ = [
     "primitives",
     "ring_extend",
     "ring_insert",
+    "ring_prioritize",
+    "ring_update",
     "rolling",
     "scan",
     "scan_along_axis",

@@ -36,9 +36,11 @@ class Generator:
         return Options.automatic(self.name) if registry.has_fallback() else Options(self.name)
 
 
-def call(generator: Generator, *arrays: Any, jaxpr: core.ClosedJaxpr) -> list[Any]:
+def call(
+    generator: Generator, *arrays: Any, jaxpr: core.ClosedJaxpr, options: Options | None = None
+) -> list[Any]:
     inputs, outputs = passes.prepared(plain := passes.on_stored(jaxpr))
-    phases = _Phases(generator, passes.in_phases(outputs, generator.options()))
+    phases = _Phases(generator, passes.in_phases(outputs, options or generator.options()))
     run = lambda *arrays: phases.run(outputs, dict(zip(inputs, arrays)))
     return run(*arrays) if plain is jaxpr else on_stored(run, arrays, jaxpr.out_avals)
 

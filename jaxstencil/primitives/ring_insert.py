@@ -66,7 +66,7 @@ def _transpose(cotangent: Any, storage: Any, rows: Any, slots: Any, **params: An
     """What lands on a written slot belongs to its row, and the rest to the old storage."""
     if isinstance(cotangent, ad.Zero):
         return [None, None, None]
-    read = lambda ring, at: gather(ring, at, masked=params["masked"])
+    read = lambda ring, at: gather(ring, [at], masked=params["masked"])
     for _ in range(slots.ndim - 1):
         read = jax.vmap(read)
     slots, (taken,) = fence(slots, [read(cotangent, slots)])

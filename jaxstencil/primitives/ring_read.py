@@ -1,4 +1,4 @@
-"""Rows read from chosen slots of one ring's storage.
+"""Rows read from the same places in each array of one ring's storage.
 
 It is a gather, and a primitive only so that a large one can run as native code, which fetches rows
 ahead of their use. Batched and tangent reads are JAX's own gather.
@@ -6,41 +6,43 @@ ahead of their use. Batched and tangent reads are JAX's own gather.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, batching
+from jax.extend import core
+from jax.interpreters import ad
 
-from jaxstencil._base import meshes
-from jaxstencil.lowering import built_in, registry
+from jaxstencil._base import compat
+from jaxstencil._base.sizes import comparable
+from jaxstencil._ir.jaxprs import pick, place
+from jaxstencil.primitives.shortcut import Shortcut
+from jaxstencil.primitives.tangents import is_nonzero, zero_tangent
 
 SKIP = -1
 
-# Short of either, waiting for memory costs less than loading and calling native code.
-_LEAST_ROWS = 64
-_LEAST_STORAGE_BYTES = 8 << 20
 
-_ring_read_p = registry.define_primitive("ring_read", multiple_results=False)
+def read_rows(
+    leaves: Sequence[Any], places: Sequence[Any], *, masked: bool, backend: str
+) -> list[Any]:
+    """`leaf[*places]` for each leaf. The places are slots, and perhaps streams: int32, in range.
 
-
-def read_rows(storage: Any, slots: Any, *, masked: bool) -> Any:
-    """`storage[slots]`, for int32 slots in range. If `masked`, a slot of `SKIP` reads zeros."""
-    if (
-        slots.size < _LEAST_ROWS
-        or jax.dtypes.issubdtype(storage.dtype, jax.dtypes.extended)
-        or storage.size * storage.dtype.itemsize < _LEAST_STORAGE_BYTES
-        or jax.typeof(storage).sharding.mesh.explicit_axes
-    ):
-        return gather(storage, slots, masked=masked)
-    operands = meshes.vary_together([storage, slots])
-    return _ring_read_p.bind(*operands, masked=masked, backend="auto")
+    If `masked`, a slot of `SKIP` reads zeros.
+    """
+    is_copied = [places[0].size > 0 and _is_whole_bytes(leaf) for leaf in leaves]
+    copied: Sequence[Any] = pick(leaves, is_copied)
+    if copied:
+        copied = _read(*places, *copied, rank=len(places), masked=masked, backend=backend)
+    others = [
+        None if flag else gather(x, places, masked=masked) for x, flag in zip(leaves, is_copied)
+    ]
+    return place(copied, is_copied, others)
 
 
-def gather(storage: Any, slots: Any, *, masked: bool) -> Any:
-    in_range = jnp.maximum(slots, 0) if masked else slots
+def gather(storage: Any, places: Sequence[Any], *, masked: bool) -> Any:
+    slots, *streams = places
+    in_range = (jnp.maximum(slots, 0) if masked else slots), *streams
     rows = storage.at[in_range].get(mode="promise_in_bounds", wrap_negative_indices=False)
     if not masked:
         return rows
@@ -48,26 +50,38 @@ def gather(storage: Any, slots: Any, *, masked: bool) -> Any:
     return jnp.where(wanted, rows, jnp.zeros_like(rows))
 
 
-def _abstract_eval(storage: Any, slots: Any, *, masked: bool, backend: str) -> Any:
-    return meshes.result_aval([storage], (*slots.shape, *storage.shape[1:]), storage.dtype)
+def _is_whole_bytes(leaf: Any) -> bool:
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended) or comparable(leaf.size) == 0:
+        return False
+    return leaf.dtype == bool or jax.dtypes.itemsize_bits(leaf.dtype) >= 8
 
 
-def _batch(arrays: Sequence[Any], dims: Sequence[Any], *, masked: bool, backend: str) -> Any:
-    return jax.vmap(functools.partial(gather, masked=masked), tuple(dims))(*arrays), 0
+def _gather_each(*arrays: Any, rank: int, masked: bool) -> list[Any]:
+    return [gather(leaf, arrays[:rank], masked=masked) for leaf in arrays[rank:]]
 
 
-def _tangent(tangent: Any, storage: Any, slots: Any, *, masked: bool, backend: str) -> Any:
-    return gather(tangent, slots, masked=masked)
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    rank, results = params["rank"], _read.primitive.bind(*primals, **params)
+    return results, [
+        gather(x, primals[:rank], masked=params["masked"]) if is_nonzero(x) else zero_tangent(y)
+        for x, y in zip(tangents[rank:], results)
+    ]
 
 
-def _transpose(cotangent: Any, storage: Any, slots: Any, *, masked: bool, backend: str) -> Any:
-    read = lambda linear: gather(linear, slots, masked=masked)
-    return *jax.linear_transpose(read, storage.aval)(ad.instantiate_zeros(cotangent)), None
+def _transpose(cotangents: Sequence[Any], *arrays: Any, rank: int, masked: bool, **_: Any) -> Any:
+    read = lambda linear: gather(linear, arrays[:rank], masked=masked)
+    pull = lambda y, leaf: jax.linear_transpose(read, leaf.aval)(ad.instantiate_zeros(y))[0]
+    pairs = zip(cotangents, arrays[rank:])
+    return [None] * rank + [pull(y, x) if ad.is_undefined_primal(x) else None for y, x in pairs]
 
 
-_ring_read_p.def_abstract_eval(_abstract_eval)
-batching.primitive_batchers[_ring_read_p] = _batch
-ad.defjvp(_ring_read_p, _tangent, None)
-ad.primitive_transposes[_ring_read_p] = _transpose
-registry.register_lowering(_ring_read_p, "xla", gather)
-built_in.register_llvm(_ring_read_p, "ring_rows", "read")
+def _without_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], Any]:
+    taken = [any(used)] * eqn.params["rank"] + list(used)
+    pruned = eqn.replace(invars=pick(eqn.invars, taken), outvars=pick(eqn.outvars, used))
+    return taken, pruned if any(used) else None
+
+
+_read = Shortcut("ring_read", _gather_each, "ring_rows", "read")
+ad.primitive_jvps[_read.primitive] = _jvp
+ad.primitive_transposes[_read.primitive] = _transpose
+compat.register_dce(_read.primitive, _without_unused)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
 import threading
 from collections.abc import Iterator
@@ -12,12 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxstencil._api.arguments.checks import static_bool
 from jaxstencil._api.arguments.convert import as_wide_array
-from jaxstencil._api.rings import context, counting, insert, sampling, stored
-from jaxstencil._api.rings.items import Layout, whole_number
-from jaxstencil._api.rings.ring import Ring, assemble, checked_index
-from jaxstencil._api.rings.sampling import Sample
-from jaxstencil._api.rings.staging import Stage
+from jaxstencil._api.rings import cells, counting, priorities, sampling, stored, windows
+from jaxstencil._api.rings.held import State
+from jaxstencil._api.rings.items import Layout, as_mask, whole_number
+from jaxstencil._api.rings.owner import Owner, outside_any_trace
+from jaxstencil._api.rings.priority_ring import PriorityRing
+from jaxstencil._api.rings.ring import Ends, Ring
+from jaxstencil._api.rings.staging import on_host
+from jaxstencil._api.rings.update import ring_prioritize, ring_update
 from jaxstencil._base import compat
 
 
@@ -26,35 +29,52 @@ class RingBuffer:
 
     Items are pytrees of arrays like `example`, or else like the first item. They are copied as
     they arrive, and sent to the device in batches. Any thread may call any method.
+
+    It draws as a `Ring` does or, if it is `prioritized`, as a `PriorityRing`. `streams` is what
+    draws take when they are not told.
     """
 
     __module__ = "jaxstencil"
 
-    def __init__(self, capacity: int, example: Any = None):
+    def __init__(
+        self,
+        capacity: int,
+        example: Any = None,
+        *,
+        prioritized: bool = False,
+        streams: bool = False,
+    ):
         self._capacity = whole_number(capacity, "capacity", 1, counting.MAX_CAPACITY)
+        self._prioritized = static_bool(prioritized, "prioritized")
+        self._streams = static_bool(streams, "streams")
         self._lock = threading.RLock()  # An item may read this buffer as it is converted.
-        self._stage: Stage | None = None
-        self._sent = 0
-        if example is not None:
-            self._start(Stage(Layout.of_example(example)))
+        self._owner = None if example is None else self._new_owner(Layout.of_example(example))
 
     @property
     def capacity(self) -> int:
         """The most items that the buffer holds."""
         return self._capacity
 
-    def append(self, item: Any) -> None:
-        """Add a copy of `item`, and drop the oldest item if the buffer was full."""
-        with self._lock:
-            stage = self._stage or Stage(Layout.of_example(item, "item"))
-            if stage.filled == stage.rows:
-                self._send(stage)
-            stage.add(item)
-            if self._stage is None:
-                self._start(stage)
+    @property
+    def size(self) -> int:
+        """How many it holds."""
+        return len(self)
 
-    def extend(self, items: Any) -> None:
-        """Append several items, or none if any is wrong.
+    def __len__(self) -> int:
+        with self._lock:
+            return self._owner.size if self._owner else 0
+
+    def append(self, item: Any, priority: Any = None, *, mask: Any = True) -> None:
+        """Add a copy of `item`, and drop the oldest if the buffer was full. See `ring_insert`."""
+        if mask is not True and not on_host(as_mask(mask, ())):
+            return
+        with self._lock:
+            owner = self._owner or self._new_owner(Layout.of_example(item, "item"))
+            owner.add(item, None if priority is None else self._checked(owner, priority, (), None))
+            self._owner = owner
+
+    def extend(self, items: Any, priority: Any = None, *, mask: Any = None) -> None:
+        """Append several items, or none if any is wrong. See `ring_extend`.
 
         They are stacked along the leading axis of each leaf, or come as a list, an iterator or
         a `RingBuffer`, which may be this one.
@@ -68,107 +88,182 @@ class RingBuffer:
             if isinstance(items, _Separate):
                 if not items:
                     return
-                stage = self._stage or Stage(Layout.of_example(items[0], "item"))
-                checked = [stage.checked(item, stacked=False) for item in items]
+                owner = self._owner or self._new_owner(Layout.of_example(items[0], "item"))
+                checked = [owner.stage.checked(item, stacked=False) for item in items]
                 leaves = [np.stack(column) for column in zip(*checked)]
             else:
-                stage = self._stage or Stage(_layout_of_stacked(items))
-                leaves = stage.checked(items, stacked=True)
-            if self._stage is None:
-                self._start(stage)
-            done = max(0, len(leaves[0]) - self._capacity)
-            while done < len(leaves[0]):
-                if stage.filled == stage.rows:
-                    self._send(stage)
-                done += stage.add_rows(leaves, done)
+                owner = self._owner or self._new_owner(_layout_of_stacked(items))
+                leaves = owner.stage.checked(items, stacked=True)
+            leading = leaves[0].shape[:1]
+            mask = None if mask is None else on_host(as_mask(mask, leading))
+            if priority is not None:
+                priority = self._checked(owner, priority, leading, mask)
+                priority = np.broadcast_to(priority, priority.shape or leading)
+            if mask is not None:
+                leaves, priority = jax.tree.map(lambda x: x[mask], (leaves, priority))
+            self._owner = owner
+            owner.add_rows(leaves, priority)
 
-    def __len__(self) -> int:
+    def update(self, index: Any, item: Any, *, mask: Any = None, by_id: bool = False) -> None:
+        """Put `item`, or the leaves that it has, in place of `buffer[index]`. See `ring_update`."""
         with self._lock:
-            return self._size()
+            self._ready().change(
+                lambda ring: ring_update(ring, index, item, mask=mask, by_id=by_id)
+            )
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        self.update(index, item)
+
+    def prioritize(self, ids: Any, priorities: Any) -> None:
+        """Give new priorities to the items that were drawn. See `ring_prioritize`."""
+        self._check_prioritized("prioritize")
+        with self._lock:
+            self._ready().change(lambda ring: ring_prioritize(ring, ids, priorities))
+
+    def clear(self) -> None:
+        """Drop every item, and forget their priorities. The shapes and the memory stay."""
+        with self._lock:
+            if self._owner:
+                self._owner.clear()
 
     def __getitem__(self, index: Any) -> Any:
-        """The item at an int, or the items at an array of ints. 0 is the oldest, -1 the newest."""
+        """Whatever `ring[index]` gives. 0 is the oldest item, and -1 the newest."""
         with self._lock:
-            _check_not_traced()
-            index = checked_index(index, self._size())
-            return sampling.take(*self._up_to_date(), index)
+            if self._owner is None:
+                cells.checked_integers(index, 0, "items")
+            return self._ready().read(lambda ring: ring[index])
 
     def __iter__(self) -> Iterator[Any]:
         """The items held at this moment, oldest first, as NumPy arrays."""
         if not len(self):
             return iter(())
-        leaves, tree = jax.tree.flatten(jax.device_get(self.snapshot().contents()))
+        leaves, tree = jax.tree.flatten(jax.device_get(self.contents()))
         return (jax.tree.unflatten(tree, item) for item in zip(*leaves))
 
-    def sample(self, key: Any, n: int, *, replace: bool = True) -> Sample:
-        """`n` items, drawn uniformly from those held. Raises `ValueError` if there are too few."""
-        n, replace = whole_number(n, "n", 0), bool(replace)
+    def contents(self) -> Any:
+        """Every item, oldest first, stacked along a leading axis."""
         with self._lock:
-            _check_not_traced()
-            sampling.check_enough(self._size(), n, replace)
-            return sampling.sample(*self._up_to_date(), sampling.as_key(key), n, replace, True)
+            return self._ready().read(lambda ring: ring.contents())
 
-    def snapshot(self) -> Ring:
-        """A `Ring` of the items held now. It is a copy, which later appends leave intact."""
+    def priorities(self) -> jax.Array:
+        """As `PriorityRing.priorities`."""
+        self._check_prioritized("priorities")
         with self._lock:
-            _check_not_traced()
-            return copy.copy(assemble(*self._up_to_date()))
+            return self._ready().read(PriorityRing.priorities)
+
+    def sample(self, key: Any, n: int, *, replace: bool = True, streams: bool | None = None) -> Any:
+        """As the ring's `sample`. Raises `ValueError` if there are too few items."""
+        n, replace, key = whole_number(n, "n", 0), bool(replace), sampling.as_key(key)
+        with self._lock:
+            owner = self._to_draw_from(n)
+            if self._prioritized:
+                if not replace:
+                    raise ValueError("Draws by priority are independent, so replace must be True.")
+                return owner.read(lambda ring: ring.sample(key, n, streams=streams))
+            streams = self._streams_or(streams)
+            if not replace:
+                width = cells.Table.of(owner.storage, streams).width
+                sampling.check_enough(owner.size * width, n, replace)
+            return owner.draw(lambda *ring: sampling.sample(*ring, key, n, replace, streams), n)
+
+    def sample_windows(
+        self,
+        key: Any,
+        n: int,
+        *,
+        before: int = 0,
+        after: int = 0,
+        ends: Ends = None,
+        streams: bool | None = None,
+    ) -> Any:
+        """As the ring's `sample_windows`."""
+        n, key = whole_number(n, "n", 0), sampling.as_key(key)
+        with self._lock:
+            owner = self._to_draw_from(n)
+            if self._prioritized:
+                options = {"before": before, "after": after, "ends": ends, "streams": streams}
+                return owner.read(lambda ring: ring.sample_windows(key, n, **options))
+            streams = self._streams_or(streams)
+            window = windows.Window.checked(owner.storage, before, after, ends, streams)
+            sample = lambda *ring: windows.sample(*ring, key, window, n, streams)
+            return owner.draw(sample, n, window.after)
+
+    def sample_sequences(
+        self, key: Any, n: int, length: int, *, ends: Ends = None, streams: bool | None = None
+    ) -> sampling.Sample:
+        """As `Ring.sample_sequences`."""
+        if self._prioritized:
+            raise TypeError("Sequences are drawn uniformly. With priorities, use sample_windows.")
+        options = {"ends": ends, "streams": self._streams_or(streams)}
+        with self._lock:
+            return self._ready().read(lambda ring: ring.sample_sequences(key, n, length, **options))
+
+    def snapshot(self) -> Any:
+        """A `Ring` or a `PriorityRing` of the items held now. Later changes leave it intact."""
+        with self._lock:
+            return self._ready().read(copy.copy)
 
     def __getstate__(self) -> stored.Record:
-        with self._lock, _outside_any_trace():
-            ring = stored.write(*self._up_to_date()) if self._stage else None
-        return {"version": stored.VERSION, "capacity": self._capacity, "ring": ring}
+        with self._lock, outside_any_trace():
+            ring = self._owner.up_to_date().__getstate__() if self._owner else None
+        options = {"prioritized": self._prioritized, "streams": self._streams}
+        record = {"version": stored.VERSION, "capacity": self._capacity, "ring": ring}
+        return record | {name: True for name, is_set in options.items() if is_set}
 
     def __setstate__(self, record: stored.Record) -> None:
         stored.check_version(record)
-        RingBuffer.__init__(self, record["capacity"])
+        options = {name: record.get(name, False) for name in ("prioritized", "streams")}
+        RingBuffer.__init__(self, record["capacity"], **options)
         if record["ring"] is not None:
-            with _outside_any_trace():
-                storage, count = stored.read(record["ring"])
-            self._sent = int(count)
-            self._start(Stage(Layout.of_storage(storage)), assemble(storage, count))
+            with outside_any_trace():
+                state = State(*stored.read(record["ring"]))
+                kind = PriorityRing if self._prioritized else Ring
+                self._owner = Owner(kind._of(state), self._streams)
 
     def __repr__(self) -> str:
-        return f"RingBuffer(size={len(self)}, capacity={self._capacity})"
+        options = ", prioritized=True" * self._prioritized + ", streams=True" * self._streams
+        return f"RingBuffer(size={len(self)}, capacity={self._capacity}{options})"
 
-    def _size(self) -> int:
-        return min(self._sent + self._stage.filled, self._capacity) if self._stage else 0
+    def _new_owner(self, layout: Layout) -> Owner:
+        example, streams = layout.example(), self._streams
+        with outside_any_trace():
+            if self._prioritized:
+                return Owner(PriorityRing.empty(self._capacity, example, streams=streams), streams)
+            return Owner(Ring.empty(self._capacity, example), streams)
 
-    def _holds_lists(self) -> bool:
-        return self._stage is not None and isinstance(self._stage.layout.example(), list)
-
-    def _start(self, stage: Stage, ring: Ring | None = None) -> None:
-        with _outside_any_trace():
-            ring = ring or Ring.empty(self._capacity, stage.layout.example())
-        self._storage, self._count = ring._storage, ring._count
-        self._has_x64 = jax.config.jax_enable_x64
-        self._stage = stage
-
-    def _send(self, stage: Stage) -> None:
-        # Another thread may have another setting, under which JAX would narrow the ring.
-        is_narrower = self._has_x64 and not jax.config.jax_enable_x64
-        if is_narrower or not context.may_consume():
-            with _outside_any_trace(), jax.enable_x64(self._has_x64), _unchecked():
-                return self._insert(stage)
-        return self._insert(stage)
-
-    def _insert(self, stage: Stage) -> None:
-        self._storage, self._count = insert.extend_in_place(
-            self._storage, self._count, *stage.batch()
-        )
-        self._sent += stage.filled
-        stage.clear()
-
-    def _up_to_date(self) -> tuple[Any, Any]:
-        """The storage and the count, with every staged item in them."""
-        if (stage := self._stage) is None:
+    def _ready(self) -> Owner:
+        if not compat.is_top_level():
+            raise TypeError(
+                "A RingBuffer cannot be read or updated under a transformation, where jit would "
+                "freeze its contents. Use it outside and pass in the result, or pass in "
+                "buffer.snapshot()."
+            )
+        if self._owner is None:
             raise ValueError(
                 "This RingBuffer has seen no item, so it has no shapes yet. Append one first, or "
                 "make it with RingBuffer(capacity, example)."
             )
-        if stage.filled:
-            self._send(stage)
-        return self._storage, self._count
+        return self._owner
+
+    def _to_draw_from(self, n: int) -> Owner:
+        if not (self._owner and self._owner.size) and compat.is_top_level():
+            sampling.check_enough(0, n)
+        return self._ready()
+
+    def _streams_or(self, streams: bool | None) -> bool:
+        return self._streams if streams is None else static_bool(streams, "streams")
+
+    def _checked(self, owner: Owner, priority: Any, leading: tuple[int, ...], mask: Any) -> Any:
+        self._check_prioritized("priority")
+        given = on_host(as_wide_array(priority, "priority"))
+        return priorities.for_items(given, leading, owner.table.streams, mask, True)
+
+    def _check_prioritized(self, asker: str) -> None:
+        if not self._prioritized:
+            raise TypeError(f"{asker} needs a buffer made with RingBuffer(..., prioritized=True).")
+
+    def _holds_lists(self) -> bool:
+        return self._owner is not None and isinstance(self._owner.stage.layout.example(), list)
 
 
 class _Separate(list[Any]):
@@ -187,23 +282,3 @@ def _layout_of_stacked(items: Any) -> Layout:
 def _one_of(stacked: Any) -> jax.ShapeDtypeStruct:
     array = as_wide_array(stacked, "Each leaf of items")
     return jax.ShapeDtypeStruct(array.shape[1:], array.dtype)
-
-
-@contextlib.contextmanager
-def _outside_any_trace() -> Iterator[None]:
-    with jax.core.eval_context(), jax.disable_jit(False):
-        yield
-
-
-@contextlib.contextmanager
-def _unchecked() -> Iterator[None]:
-    with jax.debug_nans(False), jax.debug_infs(False):
-        yield
-
-
-def _check_not_traced() -> None:
-    if not compat.is_top_level():
-        raise TypeError(
-            "A RingBuffer cannot be read under a transformation, where jit would freeze its "
-            "contents. Read it outside and pass in the result, or pass in buffer.snapshot()."
-        )

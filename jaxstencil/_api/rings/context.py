@@ -1,6 +1,8 @@
-"""Whether a call comes straight from Python, or from under a transformation."""
+"""Where a call comes from: straight from Python or under a transformation, and on what."""
 
 from __future__ import annotations
+
+import functools
 
 import jax
 
@@ -20,3 +22,8 @@ def may_consume() -> bool:
         or jax.debug_nans.value
         or jax.debug_infs.value
     )
+
+
+@functools.cache
+def is_on_cpu() -> bool:
+    return jax.default_backend() == "cpu"

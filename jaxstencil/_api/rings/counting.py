@@ -22,8 +22,18 @@ def size(count: Any, capacity: int) -> Any:
 
 def slots_of(count: Any, capacity: int, indices: Any) -> Any:
     """The slots of the items at `indices`, which count from the oldest and are below `capacity`."""
-    oldest = jnp.maximum(count, np.uint32(capacity)) - np.uint32(capacity)
-    return _wrap(oldest + indices.astype(np.uint32), capacity).astype(np.int32)
+    return wrap(_oldest(count, capacity) + indices.astype(np.uint32), capacity).astype(np.int32)
+
+
+def indices_of(count: Any, capacity: int, slots: Any) -> Any:
+    """The inverse of `slots_of`."""
+    ahead = slots.astype(np.uint32) + (np.uint32(capacity) - _oldest(count, capacity))
+    return wrap(ahead, capacity).astype(np.int32)
+
+
+def after(inserts: int, capacity: int) -> np.uint32:
+    """The count of a ring that has had this many."""
+    return np.uint32(inserts if inserts < capacity else capacity + inserts % capacity)
 
 
 def place(count: Any, capacity: int, n: int, mask: Any) -> tuple[Any, Any]:
@@ -38,16 +48,20 @@ def place(count: Any, capacity: int, n: int, mask: Any) -> tuple[Any, Any]:
         ones = mask.astype(np.uint32)
         ranks, total = jnp.cumsum(ones, dtype=np.uint32) - ones, ones.sum(dtype=np.uint32)
     steps, advance = (ranks, total) if n <= capacity else (ranks % limit, total % limit)
-    head = _wrap(count, capacity)
-    slots = _wrap(head + steps, capacity).astype(np.int32)
+    head = wrap(count, capacity)
+    slots = wrap(head + steps, capacity).astype(np.int32)
     if n > capacity:
         slots = jnp.where(total - ranks <= limit, slots, SKIP)
     if mask is not None:
         slots = jnp.where(mask, slots, SKIP)
     has_lapped = (count >= limit) | (total >= limit - head)
-    return slots, _wrap(head + advance, capacity) + jnp.where(has_lapped, limit, np.uint32(0))
+    return slots, wrap(head + advance, capacity) + jnp.where(has_lapped, limit, np.uint32(0))
 
 
-def _wrap(position: Any, capacity: int) -> Any:
+def _oldest(count: Any, capacity: int) -> Any:
+    return jnp.maximum(count, np.uint32(capacity)) - np.uint32(capacity)
+
+
+def wrap(position: Any, capacity: int) -> Any:
     """`position % capacity` for a uint32 below `2 * capacity`, without a division."""
     return jnp.minimum(position, position - np.uint32(capacity))

@@ -1,4 +1,4 @@
-"""Uniform random indices below a traced bound, at a cost that does not depend on the bound."""
+"""Uniform random numbers, and indices below a traced bound at a cost that does not depend on it."""
 
 from __future__ import annotations
 
@@ -23,6 +23,12 @@ def below(key: Any, n: int, bound: Any) -> Any:
     middle = high * bound
     carry = middle + _high_half(low, bound) < middle
     return (_high_half(high, bound) + carry.astype(np.uint32)).astype(np.int32)
+
+
+def fractions(key: Any, shape: tuple[int, ...]) -> Any:
+    """Uniform float32, which are neither 0 nor 1."""
+    steps = (jax.random.bits(key, shape, np.uint32) >> 9).astype(np.int32)
+    return (steps.astype(np.float32) + 0.5) * 2.0**-23
 
 
 def _high_half(a: Any, b: Any) -> Any:

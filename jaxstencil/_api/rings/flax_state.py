@@ -10,38 +10,45 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._api.arguments.arrays import holds_keys
-from jaxstencil._api.rings import stored
-from jaxstencil._api.rings.ring import Ring, assemble
-
-_NAMES = stored.STORAGE_KEY.key, stored.COUNT_KEY.key
+from jaxstencil._api.rings.held import AnyRing
+from jaxstencil._api.rings.priority_ring import PriorityRing
+from jaxstencil._api.rings.ring import Ring
 
 
 def register(serialization: Any) -> None:
-    serialization.register_serialization_state(
-        Ring, functools.partial(_write, serialization), functools.partial(_read, serialization)
-    )
+    write, read = (functools.partial(each, serialization) for each in (_write, _read))
+    for kind in Ring, PriorityRing:
+        serialization.register_serialization_state(kind, write, read)
 
 
-def _plain(ring: Ring) -> dict[str, Any]:
+def _children(ring: AnyRing) -> tuple[dict[str, Any], Any]:
+    """By the names that a checkpoint has for them, and what puts them together again."""
+    named, tree = jax.tree.flatten_with_path(ring, lambda node: node is not ring)
+    return {path[0].key: child for path, child in named}, tree
+
+
+def _plain(ring: AnyRing) -> dict[str, Any]:
     """Random keys are stored as their data."""
     plain = jax.tree.map(lambda x: jax.random.key_data(x) if holds_keys(x) else x, ring)
-    return dict(zip(_NAMES, (plain._storage, plain._count)))
+    return _children(plain)[0]
 
 
-def _write(serialization: Any, ring: Ring) -> dict[str, Any]:
+def _write(serialization: Any, ring: AnyRing) -> dict[str, Any]:
     return serialization.to_state_dict(_plain(ring))
 
 
-def _read(serialization: Any, target: Ring, state: dict[str, Any]) -> Ring:
-    if set(state) != set(_NAMES):
+def _read(serialization: Any, target: AnyRing, state: dict[str, Any]) -> AnyRing:
+    names, tree = _children(target)
+    if set(state) != set(names):
         raise ValueError(
-            f"A stored ring has the keys {_NAMES}, but this has {tuple(state)}. If a later release "
-            "stored it, upgrade jaxstencil."
+            f"The target needs the keys {tuple(names)}, but the stored ring has {tuple(state)}. "
+            "Give the target the class and the `streams` that the ring was made with. If a later "
+            "release stored it, upgrade jaxstencil."
         )
     like = jax.eval_shape(_plain, target)
     found = serialization.from_state_dict(like, state)
     arrays = jax.tree.map_with_path(_checked, like, found)
-    return jax.tree.map(_with_keys, target, assemble(*map(arrays.get, _NAMES)))
+    return jax.tree.map(_with_keys, target, tree.unflatten(map(arrays.get, names)))
 
 
 def _checked(path: Any, like: Any, array: Any) -> Any:

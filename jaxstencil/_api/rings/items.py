@@ -13,6 +13,7 @@ import numpy as np
 from jaxstencil._api.arguments.arrays import KINDS, in_native_order, is_key, kind_of
 from jaxstencil._api.arguments.checks import static_int
 from jaxstencil._api.arguments.convert import as_wide_array
+from jaxstencil._api.rings import counting
 
 
 def whole_number(value: Any, name: str, least: int, most: int = 2**31 - 1) -> int:
@@ -54,9 +55,11 @@ class Layout:
         return cls(tree, tuple(x.shape for x in leaves), tuple(dtypes))
 
     @classmethod
-    def of_storage(cls, storage: Any) -> Layout:
+    def of_storage(cls, storage: Any, leading_axes: int = 1) -> Layout:
         leaves, tree = jax.tree.flatten(storage)
-        return cls(tree, tuple(x.shape[1:] for x in leaves), tuple(x.dtype for x in leaves))
+        return cls(
+            tree, tuple(x.shape[leading_axes:] for x in leaves), tuple(x.dtype for x in leaves)
+        )
 
     @functools.cached_property
     def plain_scalars(self) -> tuple[frozenset[type], ...]:
@@ -89,6 +92,36 @@ class Layout:
                 f"got {array.shape}.{hint}"
             )
         return _cast(array, self.dtypes[number], leaf, copy)
+
+
+def storage_types(capacity: Any, example: Any) -> Any:
+    capacity = whole_number(capacity, "capacity", 1, counting.MAX_CAPACITY)
+    stacked = lambda x: jax.ShapeDtypeStruct((capacity, *x.shape), x.dtype)
+    return jax.tree.map(stacked, Layout.of_example(example).example())
+
+
+def partial_leaves(layout: Layout, item: Any, shape: tuple[int, ...]) -> list[Any]:
+    """Leaves for an index of that shape, each stacked or single. None where `item` has none."""
+    paths = _paths(layout.tree)
+    is_leaf = lambda path, _: _path(path) in paths
+    found = jax.tree.leaves_with_path(item, is_leaf, is_leaf_takes_path=True)
+    given = {_path(path): value for path, value in found if value is not None}
+    if not given or not given.keys() <= set(paths):
+        faults = [f"item{path} is unexpected" for path in given if path and path not in paths]
+        raise ValueError(
+            f"item must have the structure of the ring's example, {layout.tree}, or some of its "
+            f"leaves: {', '.join(faults) or f'got {jax.tree.structure(item)}'}."
+        )
+
+    def checked(path: str, single: tuple[int, ...], dtype: Any) -> Any:
+        array = as_wide_array(given[path], name := f"item{path}")
+        if array.shape not in (single, shape + single):
+            either = f"{shape + single}, or {single} for all alike" if shape else single
+            raise ValueError(f"{name} must have shape {either}; got {array.shape}.")
+        return _cast(array, dtype, name, True)
+
+    leaves = zip(paths, layout.shapes, layout.dtypes)
+    return [checked(*leaf) if leaf[0] in given else None for leaf in leaves]
 
 
 def split(tree: Any, item: Any, name: str) -> list[Any]:

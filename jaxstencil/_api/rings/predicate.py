@@ -7,12 +7,18 @@ argument it would be compiled each time too, and `jit`'s cache would keep its ar
 from __future__ import annotations
 
 import dataclasses
+import dis
+import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxstencil._api.rings import cells
+from jaxstencil._api.rings.cells import Index, Table
+from jaxstencil._api.rings.items import Layout
 from jaxstencil._base import compat, meshes
 from jaxstencil._ir import graph
 
@@ -46,18 +52,55 @@ class Predicate:
         return values[self.result]
 
 
-def trace(ends: Callable[[Any], Any], example: Any) -> Predicate:
+def at(ends: Callable[[Any], Any], storage: Any, count: Any, index: Index) -> Any:
+    """XLA fuses its own gather with `ends`, and so reads only what that looks at."""
+    flat = tuple(part.ravel() for part in index)
+    items = cells.gather(jax.tree.map(jax.lax.stop_gradient, storage), count, flat, True, "xla")
+    return jax.vmap(ends)(items).reshape(index[0].shape)
+
+
+def trace(ends: Callable[[Any], Any] | None, storage: Any, streams: bool) -> Predicate | None:
+    """`ends`, on one cell."""
+    if ends is None:
+        return None
     if not callable(ends):
         raise TypeError(
             f"ends must be a function of one item, such as lambda item: item['done']; got {ends!r}."
         )
+    layout = Layout.of_storage(storage, len(Table.of(storage, streams).shape))
+    if _is_only_code(ends) and compat.is_top_level():
+        return _trace_code(ends.__code__, layout, jax.config.jax_enable_x64)
+    return _trace(ends, layout.example())
+
+
+def _is_only_code(fun: Any) -> bool:
+    """Whether it has no way to see a value from outside, and so need not be traced on each call."""
+    if type(fun) is not types.FunctionType or fun.__closure__:
+        return False
+    return not (fun.__defaults__ or fun.__kwdefaults__ or _loads_names(fun.__code__))
+
+
+@functools.lru_cache(maxsize=64)
+def _loads_names(code: types.CodeType) -> bool:
+    return any(
+        "GLOBAL" in step.opname or "NAME" in step.opname or isinstance(step.argval, types.CodeType)
+        for step in dis.get_instructions(code)
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _trace_code(code: types.CodeType, layout: Layout, has_x64: bool) -> Predicate:
+    return _trace(types.FunctionType(code, {}), layout.example())
+
+
+def _trace(ends: Callable[[Any], Any], example: Any) -> Predicate:
     with compat.ignoring_varying_axes():
         jaxpr = compat.make_jaxpr(ends, example)
     if [(aval.shape, aval.dtype) for aval in jaxpr.out_avals] != [((), bool)]:
         got = ", ".join(aval.str_short() for aval in jaxpr.out_avals) or "nothing"
         raise TypeError(
             f"ends must return one bool for an item, got {got}. Compare or reduce it, as in "
-            "`item['done'] != 0`."
+            "`item['done'] != 0`, or pass streams=True if it has one for each environment."
         )
     inputs, (output,) = graph.as_graph(jaxpr)
     needed = graph.ancestors([output])

@@ -1,4 +1,4 @@
-"""Reads of one ring's storage, by index or at random. None raises for want of items."""
+"""Uniform draws from one ring's storage, and checks on requests."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ import numpy as np
 
 from jaxstencil._api.arguments.arrays import is_key
 from jaxstencil._api.arguments.convert import as_array
-from jaxstencil._api.rings import counting, draws
-from jaxstencil.primitives.ring_read import SKIP, read_rows
+from jaxstencil._api.rings import cells, counting, draws
+from jaxstencil._api.rings.cells import Index, Table
+from jaxstencil.primitives.shortcut import as_one_kernel
 
 
 class Sample(NamedTuple):
     """What was drawn from a ring. Where `valid` is true, `items` is `ring[indices]`.
 
-    `valid` has one bool for each draw. Where it is false, `items` and `indices` are zero.
+    With streams, `indices` is a pair of times and streams. A draw that could not be made has zeros
+    for its `items` and `indices`.
     """
 
     items: Any
-    indices: jax.Array
+    indices: Any
     valid: jax.Array
 
 
@@ -30,42 +32,31 @@ Sample.__module__ = "jaxstencil"
 jax.export.register_namedtuple_serialization(Sample, serialized_name="jaxstencil.Sample")
 
 
-def capacity_of(storage: Any) -> int:
-    return jax.tree.leaves(storage)[0].shape[0]
-
-
-def gather(storage: Any, count: Any, indices: Any, wanted: Any = True) -> Any:
-    slots = counting.slots_of(count, capacity_of(storage), indices)
-    if masked := wanted is not True:
-        slots = jnp.where(wanted, slots, SKIP)
-    return jax.tree.map(lambda leaf: read_rows(leaf, slots, masked=masked), storage)
-
-
-@jax.jit
-def take(storage: Any, count: Any, index: Any) -> Any:
-    """Items by an index of any integer dtype, which may be negative. Zeros where there is none."""
-    size = counting.size(count, capacity_of(storage))
-    narrow = index.astype(np.int32)
-    is_exact = (narrow.astype(index.dtype) == index) & ((narrow < 0) == (index < 0))
-    held = is_exact & (-size <= narrow) & (narrow < size)
-    return gather(storage, count, jnp.where(held, narrow + jnp.where(narrow < 0, size, 0), 0), held)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def oldest(storage: Any, count: Any, n: int) -> Any:
-    return gather(storage, count, jnp.arange(n, dtype=np.int32))
-
-
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def sample(storage: Any, count: Any, key: Any, n: int, replace: bool, can_be_met: bool) -> Sample:
+def sample(storage: Any, count: Any, key: Any, n: int, replace: bool, streams: bool) -> Sample:
     check_key(key)
-    size = counting.size(count, capacity_of(storage))
+    table = Table.of(storage, streams)
+    backend = cells.backend_for_draws(storage, table, n)
+    held = counting.size(count, table.capacity) * table.width
     if replace or n == 0:
-        indices, valid = draws.below(key, n, size), jnp.broadcast_to(size > 0, (n,))
+        (index, places), valid = uniform(table, count, key, n, backend), jnp.full(n, held > 0)
     else:
-        valid = jnp.arange(n, dtype=np.int32) < size
-        indices = jnp.where(valid, draws.distinct_below(key, n, size), 0)
-    return Sample(gather(storage, count, indices, can_be_met or valid), indices, valid)
+        valid = jnp.arange(n, dtype=np.int32) < held
+        index = table.split(jnp.where(valid, draws.distinct_below(key, n, held), 0))
+        places = table.places(count, index, valid)
+    return Sample(cells.read(storage, places, True, backend), cells.public(index), valid)
+
+
+def uniform(table: Table, count: Any, key: Any, n: int, backend: str) -> tuple[Index, Index]:
+    """An index drawn with replacement, and its places."""
+
+    def draw(count: Any, key: Any) -> tuple[Index, Index]:
+        # Work on a scalar would be left out of the kernel.
+        count = jnp.broadcast_to(count, (n,))
+        index = table.split(draws.below(key, n, counting.size(count, table.capacity) * table.width))
+        return index, table.places(count, index, count > 0)
+
+    return as_one_kernel(draw, count, key, backend=backend)
 
 
 def as_key(key: Any) -> Any:
@@ -82,10 +73,10 @@ def check_key(key: Any) -> None:
     raise TypeError(f"key must be one random key, such as jax.random.key(0); got {got:.80}.")
 
 
-def check_enough(size: int, n: int, replace: bool) -> None:
-    if n and not size:
+def check_enough(held: int, n: int, replace: bool = True) -> None:
+    if n and not held:
         raise ValueError("Cannot sample from an empty ring. Insert an item first.")
-    if n > size and not replace:
+    if n > held and not replace:
         raise ValueError(
-            f"n is {n}, but the ring holds only {size} items. Lower n, or pass replace=True."
+            f"n is {n}, but the ring holds only {held} items. Lower n, or pass replace=True."
         )

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstencil._api.rings import counting, draws
-from jaxstencil._api.rings.sampling import Sample, capacity_of, gather
+from jaxstencil._api.rings import cells, counting, draws, predicate
+from jaxstencil._api.rings.cells import Index, Table
+from jaxstencil._api.rings.sampling import Sample
 from jaxstencil._base import meshes
-from jaxstencil.primitives import ring_read
 
 Ends = Callable[[Any], Any]
 State = tuple[Any, Any, Any]
@@ -24,40 +24,67 @@ _LEAST_GUESSES = 64
 _LEAST_CHUNK = 1024
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def sample(storage: Any, count: Any, key: Any, ends: Ends | None, n: int, length: int) -> Sample:
-    capacity = capacity_of(storage)
-    choices = counting.size(count, capacity) - (length - 1)
-    if ends is None or length == 1 or length > capacity or n == 0:
-        starts, exists = draws.below(key, n, choices), choices > 0
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def sample(
+    storage: Any, count: Any, key: Any, ends: Ends | None, n: int, length: int, streams: bool
+) -> Sample:
+    table = Table.of(storage, streams)
+    size = counting.size(count, table.capacity)
+    if ends is None or length == 1 or length > table.capacity or n == 0:
+        choices = jnp.maximum(size - (length - 1), 0) * table.width
+        first, exists = table.split(draws.below(key, n, choices)), choices > 0
     else:
-        starts, exists = _starts_within_episodes(
-            jax.tree.map(lax.stop_gradient, storage), count, key, ends, n, length, choices
+        first, exists = _first_within_episodes(storage, count, key, ends, n, length, table)
+    index = cells.spread(first, _range(length)[None], exists)
+    backend = cells.backend_for_draws(storage, table, n * length)
+    items = cells.gather(storage, count, index, exists, backend)
+    return Sample(items, cells.public(index), jnp.broadcast_to(exists, (n,)))
+
+
+def check_met(drawn: Sample, size: int, has_ends: bool, length: int) -> None:
+    if drawn.valid.size and length > size:
+        raise ValueError(
+            f"length is {length}, but the ring holds only {size} items. Lower length, or insert "
+            "more first."
         )
-    valid = jnp.broadcast_to(exists, (n,))
-    indices = jnp.where(exists, starts[:, None] + _range(length)[None], 0)
-    return Sample(gather(storage, count, indices, exists), indices, valid)
+    if has_ends and not np.asarray(drawn.valid).all():
+        raise ValueError(
+            f"length is {length}, but no episode in the ring has that many items. Lower length, "
+            "or check that ends(item) is true only for an episode's last item."
+        )
 
 
-def _starts_within_episodes(
-    storage: Any, count: Any, key: Any, ends: Ends, n: int, length: int, choices: Any
+def _first_within_episodes(
+    storage: Any, count: Any, key: Any, ends: Ends, n: int, length: int, table: Table
+) -> tuple[Index, Any]:
+    """The streams are searched as one line, in which the newest item of each is an end too."""
+    size = counting.size(count, table.capacity)
+
+    def index_of(position: Any) -> Index:
+        return divmod(position, jnp.maximum(size, 1))[::-1] if table.streams else (position,)
+
+    def is_end(positions: Any) -> Any:
+        index = index_of(jnp.clip(positions, 0, jnp.maximum(size * table.width - 1, 0)))
+        return predicate.at(ends, storage, count, index) | (index[0] == size - 1)
+
+    choices = jnp.where(size < length, 0, size * table.width - (length - 1))
+    operands = jax.tree.leaves((storage, count, key, ends))
+    starts, exists = _starts(is_end, operands, key, n, length, choices, table.cells)
+    return index_of(starts), exists
+
+
+def _starts(
+    is_end: Ends, operands: list[Any], key: Any, n: int, length: int, choices: Any, most: int
 ) -> tuple[Any, Any]:
     """Guess starts and keep the good ones, until that has cost as much as trying them all would.
 
     Both ways are uniform over the good starts, so any mixture of them is too. Both are loops, since
     a `cond` would always run under `vmap`.
     """
-    capacity = capacity_of(storage)
     guess_key, sweep_key = jax.random.split(key)
     guesses = max(2 * n, _LEAST_GUESSES)
-    rounds = jnp.maximum(choices, 0) // min(guesses * length, counting.MAX_CAPACITY)
-    chunk = min(max(n, length, _LEAST_CHUNK), capacity)
-
-    def is_end(indices: Any) -> Any:
-        # XLA fuses its own gather with `ends`, and so reads only what that looks at.
-        slots = counting.slots_of(count, capacity, jnp.clip(indices.ravel(), 0, capacity - 1))
-        items = jax.tree.map(lambda leaf: ring_read.gather(leaf, slots, masked=False), storage)
-        return jax.vmap(ends)(items).reshape(indices.shape)
+    rounds = choices // min(guesses * length, counting.MAX_CAPACITY)
+    chunk = min(max(n, length, _LEAST_CHUNK), most)
 
     def guess(state: State) -> State:
         starts, found, tried = state
@@ -84,8 +111,7 @@ def _starts_within_episodes(
     # Unlike a literal, this zero knows its mesh, which `vmap` needs if its axis is sharded.
     zero = choices * 0
     zeros = [jnp.broadcast_to(zero, n), zero, zero]
-    others = jax.tree.leaves((storage, count, key, ends))
-    initial = tuple(meshes.vary_together([*zeros, *others])[:3])
+    initial = tuple(meshes.vary_together([*zeros, *operands])[:3])
     starts, found, _ = lax.while_loop(lambda s: (s[1] < n) & (s[2] < rounds), guess, initial)
     picks, seen, _ = lax.while_loop(lambda s: (found < n) & (s[2] < choices), sweep, initial)
     return jnp.where(_range(n) < found, starts, picks), (found > 0) | (seen > 0)

@@ -58,15 +58,15 @@ class Stage:
         return n
 
     def checked(self, item: Any, *, stacked: bool) -> list[np.ndarray]:
-        return list(map(_on_host, self.layout.checked(item, stacked=stacked, copy=False)))
+        return list(map(on_host, self.layout.checked(item, stacked=stacked, copy=False)))
 
-    def batch(self) -> tuple[list[Any], np.ndarray]:
-        """Leaves and a mask, for an insert."""
+    def batch(self, rows: int) -> tuple[list[Any], np.ndarray]:
+        """Leaves and a mask of that length, for an insert."""
         leaves = [
-            jax.random.wrap_key_data(array, dtype=dtype) if array.dtype != dtype else array
-            for array, dtype in zip(self.arrays, self.layout.dtypes)
+            jax.random.wrap_key_data(x[:rows], dtype=dtype) if x.dtype != dtype else x[:rows]
+            for x, dtype in zip(self.arrays, self.layout.dtypes)
         ]
-        return leaves, self._numbers < self.filled
+        return leaves, self._numbers[:rows] < self.filled
 
     def _add_directly(self, item: Any, row: int) -> bool:
         """Write the item if NumPy's own assignment is right for it, as it nearly always is."""
@@ -89,7 +89,7 @@ class Stage:
         return True
 
 
-def _on_host(leaf: Any) -> np.ndarray:
+def on_host(leaf: Any) -> np.ndarray:
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError(
             "A RingBuffer cannot hold a traced value. Under a transformation, use a Ring and "

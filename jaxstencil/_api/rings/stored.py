@@ -14,38 +14,54 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._api.arguments.arrays import is_key
+from jaxstencil._api.rings.ranking import Ranking, ranking_over
 
 VERSION = 1
 # A checkpoint records a pytree's paths and leaves and nothing else, so the paths carry its version.
-STORAGE_KEY = jax.tree_util.DictKey("v1_storage")
-COUNT_KEY = jax.tree_util.DictKey("v1_count")
+KEYS = tuple(map(jax.tree_util.DictKey, ["v1_storage", "v1_count"]))
+_RANKING_SCALARS = "largest", "serial"
 
 Record = dict[str, Any]
 
 
-def write(storage: Any, count: Any) -> Record:
+def priority_keys(streams: bool) -> tuple[Any, ...]:
+    names = "v1_stream_priorities" if streams else "v1_priorities", "v1_largest", "v1_serial"
+    return *KEYS, *map(jax.tree_util.DictKey, names)
+
+
+def write(storage: Any, count: Any, ranking: Ranking | None) -> Record:
     leaves, tree = jax.tree.flatten(storage)
-    for leaf in *leaves, count:
+    for leaf in *leaves, count, *jax.tree.leaves(ranking):
         if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray):
             raise TypeError(
                 f"Only a ring of concrete arrays can be pickled, and this one holds {leaf!r:.80}. "
                 "Pickle it outside any transformation."
             )
-    # Until a ring is full, its later slots have never been written.
+    # Until a ring is full, its later slots hold no item.
     used = None if count.ndim else int(count)
-    return {
+    record = {
         "version": VERSION,
         "structure": jax.tree.unflatten(tree, range(len(leaves))),
         "storage": [_write_array(leaf, used) for leaf in leaves],
         "count": _write_array(count, None),
     }
+    if ranking is not None:
+        on_host = jax.device_get(ranking)
+        shape = leaves[0].shape[count.ndim : count.ndim + 1 + ranking.streams]
+        record["priorities"] = _write_array(on_host.by_slot(shape), used)
+        record |= {name: _write_array(getattr(on_host, name), None) for name in _RANKING_SCALARS}
+    return record
 
 
-def read(record: Record) -> tuple[Any, Any]:
-    """The storage and the count, in new memory on the default device."""
+def read(record: Record) -> tuple[Any, Any, Ranking | None]:
+    """The storage, the count and any ranking, in new memory on the default device."""
     check_version(record)
     storage = jax.tree.map(lambda i: _read_array(record["storage"][i]), record["structure"])
-    return storage, _read_array(record["count"])
+    count = _read_array(record["count"])
+    if "priorities" not in record:
+        return storage, count, None
+    arrays = (_read_array(record[name]) for name in ("priorities", *_RANKING_SCALARS))
+    return storage, count, ranking_over(*arrays)
 
 
 def check_version(record: Record) -> None:

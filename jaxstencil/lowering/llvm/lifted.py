@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jaxstencil._compiler.pipeline.planner import Options
 from jaxstencil._ir.loop import Loop
 from jaxstencil._ir.pipeline import Pipeline, nodes_of
 from jaxstencil.lowering import lifted, registry
@@ -27,4 +28,5 @@ def _once(pipeline: Pipeline) -> Callable[[Sequence[Any]], list[Any]]:
 
 _GENERATOR = lifted.Generator("llvm", _once, _in_time)
 lower_call = functools.partial(lifted.call, _GENERATOR)
+lower_small_call = functools.partial(lower_call, options=Options("llvm"))
 lower_steps = functools.partial(lifted.steps, _GENERATOR)

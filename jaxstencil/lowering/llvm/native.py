@@ -66,6 +66,8 @@ def call(
     operands = [*operands, _ballast()] if may_be_long else operands
     task = define_task(emit_task, operands, results, tasks)
     sizes = [math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in results]
+    # Memory that is updated in place has its pages already.
+    sizes = [0 if i in dict(aliases or {}).values() else size for i, size in enumerate(sizes)]
     _define_handler(task.module, task, tasks, scratch_bytes, sizes)
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     target = jax.ffi.ffi_call(

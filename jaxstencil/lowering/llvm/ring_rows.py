@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from typing import Any
 
 import jax
 
+from jaxstencil._base.sizes import steps_of
 from jaxstencil._base.unsupported import Unsupported
 from jaxstencil.lowering.llvm import native
-from jaxstencil.lowering.llvm.builder import I1, I64, VOID
+from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.host import CACHE_LINE
 from jaxstencil.lowering.llvm.memory import Memory
 
-# A read asks for about this many cache lines before it needs them, and no more than half of them
-# from one row: the processor follows a longer row by itself.
-_LINES_AHEAD = 32
+# A read asks for about this many cache lines before it needs them, and for only the first few
+# of each row: the processor follows a longer row by itself.
+_LINES_AHEAD, _LINES_OF_A_ROW = 256, 16
 
 
 def insert(storage: Any, rows: Any, slots: Any, *, masked: bool) -> Any:
@@ -34,28 +37,47 @@ def insert(storage: Any, rows: Any, slots: Any, *, masked: bool) -> Any:
     return native.call(emit, [storage, rows, slots], [storage], tasks=tasks, aliases={0: 0})[0]
 
 
-def read(storage: Any, slots: Any, *, masked: bool) -> Any:
-    row_bytes = _bytes(storage.shape[1:], storage.dtype)
-    tasks = native.task_count(slots.size * max(row_bytes, CACHE_LINE), slots.size)
-    early = [*range(0, row_bytes, CACHE_LINE), row_bytes - 1][: _LINES_AHEAD // 2]
+def read(*arrays: Any, rank: int, masked: bool) -> list[Any]:
+    places, leaves = arrays[:rank], arrays[rank:]
+    count, sizes = places[0].size, leaves[0].shape[:rank]
+    widths = [_bytes(leaf.shape[rank:], leaf.dtype) for leaf in leaves]
+    tasks = native.task_count(count * sum(max(width, CACHE_LINE) for width in widths), count)
+    early = [_line_offsets(width)[:_LINES_OF_A_ROW] for width in widths]
+    lead = max(1, _LINES_AHEAD // sum(map(len, early)))
 
     def emit(task: native.Task) -> None:
-        code = task.code
-        source, target = task.operands[0].viewed_as("u1"), task.results[0].viewed_as("u1")
-        with code.loop(*task.share(slots.size, tasks)) as row:
-            ahead = (row + _LINES_AHEAD // len(early)).min(slots.size - 1)
-            coming = (task.operands[1] + ahead).load_index()
-            for offset in early:
-                (source + coming * row_bytes + offset).prefetch()
-            slot = (task.operands[1] + row).load_index()
-            is_held = (slot >= 0) & (slot < len(storage))
-            with code.when(is_held, likely=True):
-                _copy(target + row * row_bytes, source + slot * row_bytes, row_bytes)
-            with code.when(~is_held, likely=False):
-                code.zero_bytes((target + row * row_bytes).pointer, row_bytes)
+        code, (start, stop) = task.code, task.share(count, tasks)
+        sources = [leaf.viewed_as("u1") for leaf in task.operands[rank:]]
+        targets = [result.viewed_as("u1") for result in task.results]
 
-    result = jax.ShapeDtypeStruct((*slots.shape, *storage.shape[1:]), storage.dtype)
-    return native.call(emit, [storage, slots], [result], tasks=tasks)[0]
+        def locate(row: Int) -> tuple[Int, Int]:
+            indices = [(place + row).load_index() for place in task.operands[:rank]]
+            inside = [(i >= 0) & (i < size) for i, size in zip(indices, sizes)]
+            cell = sum((i * step for i, step in zip(indices, steps_of(sizes))), code.int(0))
+            return cell, functools.reduce(operator.and_, inside)
+
+        with code.loop(start - lead, stop) as row:
+            coming, _ = locate((row + lead).min(count - 1))
+            for source, width, offsets in zip(sources, widths, early):
+                for offset in offsets:
+                    (source + coming * width + offset).prefetch()
+            with code.when(row >= start, likely=True):
+                cell, is_held = locate(row)
+                with code.when(is_held, likely=True):
+                    for source, target, width in zip(sources, targets, widths):
+                        _copy(target + row * width, source + cell * width, width)
+                with code.when(~is_held, likely=False):
+                    for target, width in zip(targets, widths):
+                        code.zero_bytes((target + row * width).pointer, width)
+
+    results = [jax.ShapeDtypeStruct(places[0].shape + x.shape[rank:], x.dtype) for x in leaves]
+    return native.call(emit, arrays, results, tasks=tasks)
+
+
+def _line_offsets(width: int) -> list[int]:
+    """A byte in each cache line that a row may touch. Storage starts on a line."""
+    can_straddle = CACHE_LINE % width and width % CACHE_LINE
+    return [*range(0, width, CACHE_LINE), *([width - 1] if can_straddle else [])]
 
 
 def _bytes(shape: tuple[int, ...], dtype: Any) -> int:
@@ -65,6 +87,4 @@ def _bytes(shape: tuple[int, ...], dtype: Any) -> int:
 
 
 def _copy(target: Memory, source: Memory, count: int) -> None:
-    target.code.external(
-        "llvm.memcpy.p0.p0.i64", VOID, target.pointer, source.pointer, I64(count), I1(0)
-    )
+    target.code.copy_bytes(target.pointer, source.pointer, count)
