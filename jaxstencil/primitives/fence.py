@@ -7,34 +7,38 @@ Passing what was read through a fence, with the integer that places the next wri
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxstencil._base import compat, meshes
+from jaxstencil.primitives.shortcut import Shortcut
 
 _fence_p = core.Primitive("ring_fence")
 _fence_p.multiple_results = True
 
 
-def fence(position: Any, values: Sequence[Any]) -> tuple[Any, list[Any]]:
+def fence(position: Any, values: Sequence[Any], backend: str = "xla") -> tuple[Any, list[Any]]:
     """Both unchanged, with `position` ready only once `values` are.
 
-    `position` is an integer array that never holds the largest value of its dtype.
+    `position` is an integer array that never holds the largest value of its dtype. On the CPU,
+    XLA's fence copies the values, and that of native code does not.
     """
-    position, *fenced = _fence_p.bind(position, *values, needed=True)
+    position, *fenced = _fence_p.bind(position, *values, needed=True, backend=backend)
     return position, fenced
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, needed: bool) -> tuple[Any, Any]:
-    return _fence_p.bind(*primals, needed=needed), list(tangents)
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    return _fence_p.bind(*primals, **params), list(tangents)
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, needed: bool) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[Any]:
     return [c if ad.is_undefined_primal(x) else None for c, x in zip(cotangents, arrays)]
 
 
@@ -46,7 +50,7 @@ def _prune(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.Jaxpr
     return kept, eqn.replace(
         invars=[var for var, keep in zip(eqn.invars, kept) if keep],
         outvars=[var for var, keep in zip(eqn.outvars, kept) if keep],
-        params={"needed": eqn.params["needed"] and used[0] and any(used[1:])},
+        params={**eqn.params, "needed": eqn.params["needed"] and used[0] and any(used[1:])},
     )
 
 
@@ -61,16 +65,22 @@ def _branch(position: Any, *values: Any) -> Any:
     return lax.cond(always, lambda: arrays, lambda: tuple(map(jnp.zeros_like, arrays)))
 
 
-def _lower(ctx: Any, *operands: Any, needed: bool, on_cpu: bool = False) -> Any:
+_opaque = Shortcut("ring_order", _branch, "ring_rows", "pass_through")
+
+
+def _lower(ctx: Any, *operands: Any, needed: bool, backend: str, on_cpu: bool = False) -> Any:
     if not needed or ctx.avals_in[0].size == 0:
         return operands
-    rule = _branch if on_cpu and not compat.is_partitioned_by_xla(ctx) else _barrier
+    rule: Any = _barrier
+    if on_cpu and not compat.is_partitioned_by_xla(ctx):
+        has_keys = any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in ctx.avals_in)
+        rule = functools.partial(_opaque, backend="xla" if has_keys else backend)
     local = ctx.replace(avals_in=[meshes.unvarying(aval) for aval in ctx.avals_in])
     return mlir.lower_fun(rule, multiple_results=True)(local, *operands)
 
 
-_fence_p.def_impl(lambda *arrays, needed: arrays)
-_fence_p.def_abstract_eval(lambda *avals, needed: avals)
+_fence_p.def_impl(lambda *arrays, **_: arrays)
+_fence_p.def_abstract_eval(lambda *avals, **_: avals)
 batching.primitive_batchers[_fence_p] = lambda arrays, dims, **params: (
     _fence_p.bind(*arrays, **params),
     dims,

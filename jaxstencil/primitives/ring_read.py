@@ -11,16 +11,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters import ad
 
 from jaxstencil._base import compat
-from jaxstencil._base.sizes import comparable
+from jaxstencil._base.sizes import any_symbolic, comparable
 from jaxstencil._ir.jaxprs import pick, place
 from jaxstencil.primitives.shortcut import Shortcut
 from jaxstencil.primitives.tangents import is_nonzero, zero_tangent
 
 SKIP = -1
+
+_LEAST_ZERO_BYTES = 2 << 20
 
 
 def read_rows(
@@ -38,6 +41,16 @@ def read_rows(
         None if flag else gather(x, places, masked=masked) for x, flag in zip(leaves, is_copied)
     ]
     return place(copied, is_copied, others)
+
+
+def zero_rows(shape: tuple[int, ...], dtype: Any) -> Any:
+    """New storage, in the kind of memory that is quickest to read at random."""
+    like = jax.ShapeDtypeStruct(shape, dtype)
+    is_large = _is_whole_bytes(like) and comparable(like.size * dtype.itemsize) >= _LEAST_ZERO_BYTES
+    # Not every 8-bit float has a zero of zero bits.
+    if not is_large or any_symbolic(shape) or np.zeros(1, dtype)[0] != 0:
+        return jnp.zeros(shape, dtype)
+    return _zeros(np.zeros((), dtype), shape=shape, backend="auto")[0]
 
 
 def gather(storage: Any, places: Sequence[Any], *, masked: bool) -> Any:
@@ -81,6 +94,7 @@ def _without_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], A
     return taken, pruned if any(used) else None
 
 
+_zeros = Shortcut("ring_zeros", lambda zero, shape: [jnp.full(shape, zero)], "ring_rows", "zeros")
 _read = Shortcut("ring_read", _gather_each, "ring_rows", "read")
 ad.primitive_jvps[_read.primitive] = _jvp
 ad.primitive_transposes[_read.primitive] = _transpose

@@ -13,14 +13,15 @@ import numpy as np
 
 from jaxstencil._api.arguments.checks import static_bool
 from jaxstencil._api.arguments.convert import as_wide_array
-from jaxstencil._api.rings import cells, counting, priorities, sampling, stored, windows
-from jaxstencil._api.rings.held import State
+from jaxstencil._api.rings import cells, context, counting, sampling, stored, windows
+from jaxstencil._api.rings.held import AnyRing, State
 from jaxstencil._api.rings.items import Layout, as_mask, whole_number
-from jaxstencil._api.rings.owner import Owner, outside_any_trace
-from jaxstencil._api.rings.priority_ring import PriorityRing
+from jaxstencil._api.rings.owner import Owner
+from jaxstencil._api.rings.priorities import checked_priorities, for_items
+from jaxstencil._api.rings.priority_ring import PriorityRing, check_streams
 from jaxstencil._api.rings.ring import Ends, Ring
 from jaxstencil._api.rings.staging import on_host
-from jaxstencil._api.rings.update import ring_prioritize, ring_update
+from jaxstencil._api.rings.update import checked_ids, ring_update
 from jaxstencil._base import compat
 
 
@@ -118,7 +119,10 @@ class RingBuffer:
         """Give new priorities to the items that were drawn. See `ring_prioritize`."""
         self._check_prioritized("prioritize")
         with self._lock:
-            self._ready().change(lambda ring: ring_prioritize(ring, ids, priorities))
+            journal, ids = self._ready().journal, np.asarray(checked_ids(ids))
+            values = checked_priorities(priorities, "priorities", (ids.shape, ()), None, True)
+            assert journal
+            journal.update(ids, values)
 
     def clear(self) -> None:
         """Drop every item, and forget their priorities. The shapes and the memory stay."""
@@ -155,16 +159,13 @@ class RingBuffer:
         """As the ring's `sample`. Raises `ValueError` if there are too few items."""
         n, replace, key = whole_number(n, "n", 0), bool(replace), sampling.as_key(key)
         with self._lock:
-            owner = self._to_draw_from(n)
-            if self._prioritized:
-                if not replace:
-                    raise ValueError("Draws by priority are independent, so replace must be True.")
-                return owner.read(lambda ring: ring.sample(key, n, streams=streams))
-            streams = self._streams_or(streams)
+            owner, streams = self._to_draw_from(n), self._streams_or(streams)
             if not replace:
+                if self._prioritized:
+                    raise ValueError("Draws by priority are independent, so replace must be True.")
                 width = cells.Table.of(owner.storage, streams).width
                 sampling.check_enough(owner.size * width, n, replace)
-            return owner.draw(lambda *ring: sampling.sample(*ring, key, n, replace, streams), n)
+            return owner.sample(key, n, replace, streams, None)
 
     def sample_windows(
         self,
@@ -179,14 +180,9 @@ class RingBuffer:
         """As the ring's `sample_windows`."""
         n, key = whole_number(n, "n", 0), sampling.as_key(key)
         with self._lock:
-            owner = self._to_draw_from(n)
-            if self._prioritized:
-                options = {"before": before, "after": after, "ends": ends, "streams": streams}
-                return owner.read(lambda ring: ring.sample_windows(key, n, **options))
-            streams = self._streams_or(streams)
+            owner, streams = self._to_draw_from(n), self._streams_or(streams)
             window = windows.Window.checked(owner.storage, before, after, ends, streams)
-            sample = lambda *ring: windows.sample(*ring, key, window, n, streams)
-            return owner.draw(sample, n, window.after)
+            return owner.sample(key, n, True, streams, window)
 
     def sample_sequences(
         self, key: Any, n: int, length: int, *, ends: Ends = None, streams: bool | None = None
@@ -204,8 +200,8 @@ class RingBuffer:
             return self._ready().read(copy.copy)
 
     def __getstate__(self) -> stored.Record:
-        with self._lock, outside_any_trace():
-            ring = self._owner.up_to_date().__getstate__() if self._owner else None
+        with self._lock:
+            ring = self._owner.read(AnyRing.__getstate__) if self._owner else None
         options = {"prioritized": self._prioritized, "streams": self._streams}
         record = {"version": stored.VERSION, "capacity": self._capacity, "ring": ring}
         return record | {name: True for name, is_set in options.items() if is_set}
@@ -215,10 +211,8 @@ class RingBuffer:
         options = {name: record.get(name, False) for name in ("prioritized", "streams")}
         RingBuffer.__init__(self, record["capacity"], **options)
         if record["ring"] is not None:
-            with outside_any_trace():
-                state = State(*stored.read(record["ring"]))
-                kind = PriorityRing if self._prioritized else Ring
-                self._owner = Owner(kind._of(state), self._streams)
+            with context.as_at_top_level():
+                self._owner = Owner(State(*stored.read(record["ring"])), self._streams)
 
     def __repr__(self) -> str:
         options = ", prioritized=True" * self._prioritized + ", streams=True" * self._streams
@@ -226,10 +220,11 @@ class RingBuffer:
 
     def _new_owner(self, layout: Layout) -> Owner:
         example, streams = layout.example(), self._streams
-        with outside_any_trace():
+        with context.as_at_top_level():
             if self._prioritized:
-                return Owner(PriorityRing.empty(self._capacity, example, streams=streams), streams)
-            return Owner(Ring.empty(self._capacity, example), streams)
+                ranked = PriorityRing.empty(self._capacity, example, streams=streams)
+                return Owner(ranked._state, streams)
+            return Owner(Ring.empty(self._capacity, example)._state, streams)
 
     def _ready(self) -> Owner:
         if not compat.is_top_level():
@@ -251,12 +246,14 @@ class RingBuffer:
         return self._ready()
 
     def _streams_or(self, streams: bool | None) -> bool:
+        if self._prioritized:
+            check_streams(streams, self._streams)
         return self._streams if streams is None else static_bool(streams, "streams")
 
     def _checked(self, owner: Owner, priority: Any, leading: tuple[int, ...], mask: Any) -> Any:
         self._check_prioritized("priority")
         given = on_host(as_wide_array(priority, "priority"))
-        return priorities.for_items(given, leading, owner.table.streams, mask, True)
+        return for_items(given, leading, owner.table.streams, mask, True)
 
     def _check_prioritized(self, asker: str) -> None:
         if not self._prioritized:

@@ -25,8 +25,9 @@ Index = tuple[Any, ...]
 
 # Native code takes a moment to load and compile, which a small ring or read would not repay. A read
 # by index needs more, since XLA can fuse its own with what comes next.
-_LEAST_DRAWS, _LEAST_CELLS = 2, 4096
+_LEAST_DRAWS, _LEAST_CELLS = 2, 1024
 _LEAST_ROWS, _LEAST_BYTES = 64, 8 << 20
+_LEAST_FENCED_BYTES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +97,11 @@ def backend_for_tree(table: Table) -> str:
     return "auto" if table.cells >= _LEAST_CELLS else "xla"
 
 
+def backend_for_fence(storage: Any, results: Any) -> str:
+    is_large = _bytes(storage) >= _LEAST_BYTES and _bytes(results) >= _LEAST_FENCED_BYTES
+    return "auto" if is_large else "xla"
+
+
 def read(storage: Any, places: Index, masked: bool, backend: str) -> Any:
     leaves, tree = jax.tree.flatten(storage)
     return jax.tree.unflatten(tree, read_rows(leaves, places, masked=masked, backend=backend))
@@ -157,10 +163,10 @@ def checked_index(index: Any, storage: Any, size: int | None) -> Index:
     return parts
 
 
-def checked_integers(index: Any, size: int | None, unit: str, name: str = "A ring's index") -> Any:
+def checked_integers(index: Any, size: int | None, unit: str) -> Any:
     if isinstance(index, (slice, tuple)):
         raise TypeError(
-            f"{name} must be an int or an array of ints, got {index!r:.80}. Use "
+            f"A ring's index must be an int or an array of ints, got {index!r:.80}. Use "
             "ring[jnp.arange(start, stop)] for a range, and index the result for part of an item. "
             "If items have streams, ring[times, streams] reads those."
         )
@@ -168,9 +174,11 @@ def checked_integers(index: Any, size: int | None, unit: str, name: str = "A rin
         least = most = index
         index = np.int32(max(-(2**31), min(index, 2**31 - 1)))
     else:
-        index = as_wide_array(index, name)
+        index = as_wide_array(index, "A ring's index")
         if index.size and not jnp.issubdtype(index.dtype, jnp.integer):
-            raise TypeError(f"{name} must be an int or an array of ints, got {index.dtype}.")
+            raise TypeError(
+                f"A ring's index must be an int or an array of ints, got {index.dtype}."
+            )
         if size is None and isinstance(index, jax.Array) and index.size:
             return index
         index = np.asarray(index) if index.size else np.zeros(index.shape, np.int32)

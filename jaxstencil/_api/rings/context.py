@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import jax
 
 from jaxstencil._base.compat import disable_jit, is_under_transformation
+
+_UNCHANGED = contextlib.nullcontext()
 
 
 def is_eager() -> bool:
@@ -22,6 +26,29 @@ def may_consume() -> bool:
         or jax.debug_nans.value
         or jax.debug_infs.value
     )
+
+
+def as_at_top_level(needs_x64: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Lets a `RingBuffer` consume its arrays, wherever it is called from.
+
+    Another thread may have another setting of x64, under which JAX would narrow them.
+    """
+    has_x64 = jax.config.jax_enable_x64
+    if may_consume() and has_x64 >= needs_x64:
+        return _UNCHANGED
+    return _top_level(has_x64 or needs_x64)
+
+
+@contextlib.contextmanager
+def _top_level(has_x64: bool) -> Iterator[None]:
+    with (
+        jax.core.eval_context(),
+        jax.disable_jit(False),
+        jax.enable_x64(has_x64),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
 
 
 @functools.cache

@@ -47,15 +47,21 @@ def place(count: Any, capacity: int, n: int, mask: Any) -> tuple[Any, Any]:
     else:
         ones = mask.astype(np.uint32)
         ranks, total = jnp.cumsum(ones, dtype=np.uint32) - ones, ones.sum(dtype=np.uint32)
-    steps, advance = (ranks, total) if n <= capacity else (ranks % limit, total % limit)
-    head = wrap(count, capacity)
-    slots = wrap(head + steps, capacity).astype(np.int32)
+    steps = ranks if n <= capacity else ranks % limit
+    slots = wrap(wrap(count, capacity) + steps, capacity).astype(np.int32)
     if n > capacity:
         slots = jnp.where(total - ranks <= limit, slots, SKIP)
     if mask is not None:
         slots = jnp.where(mask, slots, SKIP)
-    has_lapped = (count >= limit) | (total >= limit - head)
-    return slots, wrap(head + advance, capacity) + jnp.where(has_lapped, limit, np.uint32(0))
+    return slots, advanced(count, capacity, total, may_lap=n > capacity)
+
+
+def advanced(count: Any, capacity: int, inserts: Any, *, may_lap: bool = False) -> Any:
+    """The count after that many more, which are at most `capacity` unless `may_lap`."""
+    limit, head = np.uint32(capacity), wrap(count, capacity)
+    has_lapped = (count >= limit) | (inserts >= limit - head)
+    head = wrap(head + (inserts % limit if may_lap else inserts), capacity)
+    return head + jnp.where(has_lapped, limit, np.uint32(0))
 
 
 def _oldest(count: Any, capacity: int) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxstencil._api.rings import cells, context, counting, items, stored
 from jaxstencil._base import compat
 from jaxstencil.primitives.fence import fence
+from jaxstencil.primitives.ring_read import zero_rows
 
 CONSUMED = (
     "This ring was consumed by an insert or an update, which changed its memory in place. Use the "
@@ -124,7 +125,8 @@ class AnyRing:
         if not compat.is_of_current_trace(self._state.counter):
             return result
         leaves, tree = jax.tree.flatten(result)
-        count, leaves = fence(self._state.counter, leaves)
+        backend = cells.backend_for_fence(self._state.storage, leaves)
+        count, leaves = fence(self._state.counter, leaves, backend)
         self._state = self._state._replace(counter=count)
         if hasattr(self, "_redo_write"):
             self._redo_write(self._state)
@@ -132,8 +134,9 @@ class AnyRing:
 
 
 def empty_state(types: Any) -> State:
-    storage = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), types)
-    return State(storage, jnp.zeros((), np.uint32))
+    return State(
+        jax.tree.map(lambda x: zero_rows(x.shape, x.dtype), types), jnp.zeros((), np.uint32)
+    )
 
 
 def state_of(ring: AnyRing) -> State:

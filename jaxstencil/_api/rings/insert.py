@@ -75,7 +75,7 @@ def ring_extend(
     donate: bool = True,
     backend: str = "auto",
 ) -> R:
-    """`ring` after inserting, in order, the items stacked along the leading axis of each leaf.
+    """`ring` after _inserting, in order, the items stacked along the leading axis of each leaf.
 
     `mask` has one bool per item. Of more items than fit, the newest are kept. An eager call updates
     in place and consumes `ring`, unless `donate` is false.
@@ -101,7 +101,7 @@ def _insert(
             raise TypeError("priority needs a PriorityRing, and this is a Ring. Leave it out.")
         streams = Table.of(storage, ranking.streams).streams
         priority = priorities.for_items(priority, leading, streams, mask, context.is_eager())
-    return inserting(ring, donate, leaves, priority, mask, stacked, backend, layout=layout)
+    return _inserting(ring, donate, leaves, priority, mask, stacked, backend, layout=layout)
 
 
 def _ring_insert(
@@ -124,7 +124,7 @@ def _ring_insert(
     return State(layout.tree.unflatten(map(write, held, leaves)), count, ranking)
 
 
-inserting = Write(_ring_insert, statics=2)
+_inserting = Write(_ring_insert, statics=2)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -17,6 +17,8 @@ from jaxstencil._api.rings import counting
 
 
 def whole_number(value: Any, name: str, least: int, most: int = 2**31 - 1) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}.")
     return static_int(value, name, least, most)

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstencil._api.arguments.arrays import kind_of
+from jaxstencil._api.arguments.arrays import greatest, kind_of, least
 from jaxstencil._api.arguments.convert import as_wide_array
 
-_LIMITS = np.finfo(np.float32)
+_TINY, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
 def checked_priorities(
@@ -27,13 +27,15 @@ def checked_priorities(
     if isinstance(array, jax.Array) and not must_be_good:
         return array
     array = np.asarray(array, np.float64)
-    is_good = (array >= 0) & (array <= _LIMITS.max)
+    if not array.size or _TINY <= least(array) <= greatest(array) <= _LARGEST:
+        return array.astype(np.float32)
+    is_good = (array >= 0) & (array <= _LARGEST)
     if not is_good.all():
         if must_be_good:
             _refuse_any(array[~is_good & _on_leading_axes(wanted, array)], name)
         array = np.where(is_good, array, -1)
     # Narrowing would make a zero of a tiny one.
-    return np.where(array > 0, np.maximum(array, _LIMITS.tiny), array).astype(np.float32)
+    return np.where(array > 0, np.maximum(array, _TINY), array).astype(np.float32)
 
 
 def _on_leading_axes(wanted: Any, array: np.ndarray) -> Any:

@@ -63,11 +63,7 @@ class PriorityRing(AnyRing):
 
     def _checked_state(self, streams: bool | None) -> State:
         state = state_of(self)
-        if streams is not None and static_bool(streams, "streams") != state.ranking.streams:
-            raise ValueError(
-                f"streams is {streams}, but these priorities were made with streams={not streams}. "
-                "Choose it when you make the ring, and leave it out here."
-            )
+        check_streams(streams, state.ranking.streams)
         return state
 
     def _draw(self, state: State, key: Any, n: int, window: Window | None) -> PrioritySample:
@@ -76,6 +72,14 @@ class PriorityRing(AnyRing):
         if context.is_eager():
             ranking.check_met(drawn, state.counter)
         return self._after_reading(drawn)
+
+
+def check_streams(asked: bool | None, own: bool) -> None:
+    if asked is not None and static_bool(asked, "streams") != own:
+        raise ValueError(
+            f"streams is {asked}, but these priorities were made with streams={own}. Choose it "
+            "when you make the ring, and leave it out here."
+        )
 
 
 def _flatten(ring: PriorityRing) -> tuple[tuple[Any, ...], bool]:

@@ -1,6 +1,6 @@
 """What a `PriorityRing` has beside its items: their priorities, and the numbers behind their ids.
 
-Each item has a *serial*, which counts inserts and wraps after `_period` of them. A cell's id is its
+Each item has a *serial*, which counts inserts and wraps after `period` of them. A cell's id is its
 item's serial and its stream, as one int32. So an id tells whether its item is still held.
 """
 
@@ -20,7 +20,7 @@ from jaxstencil._api.rings import cells, counting, draws, sampling, windows
 from jaxstencil._api.rings.cells import Index, Table
 from jaxstencil._api.rings.windows import Window
 from jaxstencil.primitives import priority_tree
-from jaxstencil.primitives.ring_read import SKIP
+from jaxstencil.primitives.ring_read import SKIP, zero_rows
 from jaxstencil.primitives.shortcut import as_one_kernel
 
 # This leaves room for two laps of ids.
@@ -59,7 +59,7 @@ class Ranking:
     @classmethod
     def empty(cls, table: Table) -> Ranking:
         rows = priority_tree.level_starts(table.cells)[-1]
-        nodes = jnp.zeros((rows, priority_tree.WIDTH), np.float32)
+        nodes = zero_rows((rows, priority_tree.WIDTH), np.dtype(np.float32))
         return cls(nodes, jnp.zeros((), np.float32), jnp.zeros((), np.uint32), bool(table.streams))
 
     def by_slot(self, shape: tuple[int, ...]) -> Any:
@@ -80,33 +80,44 @@ class Ranking:
         places = jnp.where(slots == SKIP, SKIP, table.joined(index))
         counted = values if mask is None else jnp.where(per_cell(mask), values, 0)
         added = np.uint32(len(slots)) if mask is None else mask.sum(dtype=np.uint32)
-        serial = counting.wrap(self.serial + added % np.uint32(_period(table)), _period(table))
+        serial = counting.wrap(self.serial + added % np.uint32(period(table)), period(table))
         return self._with(table, places, counted, serial, False, backend)
 
     def updated(self, table: Table, count: Any, ids: Any, priorities: Any) -> Ranking:
-        values, is_good = _admitted(table, jnp.broadcast_to(priorities, ids.shape))
-        index, is_held = self.find(table, count, ids)
-        places = table.flat_places(count, index, is_held & is_good)
-        values = jnp.where(is_held & is_good, values, 0)
+        def changes(held: Ranking, count: Any, ids: Any, priorities: Any) -> tuple[Any, Any]:
+            values, is_good = _admitted(table, jnp.broadcast_to(priorities, ids.shape).ravel())
+            index, is_held = held.find(table, count, ids.ravel())
+            is_kept = is_held & is_good
+            return table.flat_places(count, index, is_kept), jnp.where(is_kept, values, 0)
+
+        operands = self.numbers(), count, ids, lax.stop_gradient(priorities)
+        backend = cells.backend_for_tree(table) if ids.size > 1 else "xla"
+        places, values = as_one_kernel(changes, *operands, backend=backend)
         return self._with(table, places, values, self.serial, True, "auto")
 
     def find(self, table: Table, count: Any, ids: Any) -> tuple[Index, Any]:
         """An index in range, and whether each id's item is still held there."""
-        narrow = ids.astype(np.int32)
-        serials, *streams = table.split(jnp.maximum(narrow, 0))
-        period, serials = np.uint32(_period(table)), serials.astype(np.uint32)
-        times = counting.wrap(serials + (period - self._oldest(table, count)), _period(table))
-        is_id = (narrow.astype(ids.dtype) == ids) & (narrow >= 0) & (serials < period)
-        is_held = is_id & (times < counting.size(count, table.capacity).astype(np.uint32))
+        serials, *streams = table.split(jnp.maximum(ids, 0))
+        limit, serials = np.uint32(period(table)), serials.astype(np.uint32)
+        times = counting.wrap(serials + (limit - self._oldest(table, count)), period(table))
+        is_held = (
+            (ids >= 0)
+            & (serials < limit)
+            & (times < counting.size(count, table.capacity).astype(np.uint32))
+        )
         return (jnp.where(is_held, times.astype(np.int32), 0), *streams), is_held
 
     def ids(self, table: Table, count: Any, index: Index) -> Any:
         ahead = self._oldest(table, count) + index[0].astype(np.uint32)
-        return table.joined((counting.wrap(ahead, _period(table)).astype(np.int32), *index[1:]))
+        return table.joined((counting.wrap(ahead, period(table)).astype(np.int32), *index[1:]))
+
+    def numbers(self) -> Ranking:
+        """All that `find` and `ids` need."""
+        return Ranking(None, None, self.serial, self.streams)
 
     def _oldest(self, table: Table, count: Any) -> Any:
         size = counting.size(count, table.capacity).astype(np.uint32)
-        return counting.wrap(self.serial + (np.uint32(_period(table)) - size), _period(table))
+        return counting.wrap(self.serial + (np.uint32(period(table)) - size), period(table))
 
     def _with(
         self, table: Table, places: Any, values: Any, serial: Any, repeats: bool, backend: str
@@ -147,15 +158,19 @@ def sample(
     flat, probabilities = priority_tree.descend(
         lax.stop_gradient(ranking.nodes), fractions, starts=starts, backend=backend
     )
-    valid = flat != SKIP
-    slots, *streams = table.split(jnp.maximum(flat, 0))
-    index = jnp.where(valid, counting.indices_of(count, table.capacity, slots), 0), *streams
+
+    def describe(held: Ranking, count: Any, flat: Any) -> tuple[Index, Index, Any, Any]:
+        valid, (slots, *streams) = flat != SKIP, table.split(jnp.maximum(flat, 0))
+        index = jnp.where(valid, counting.indices_of(count, table.capacity, slots), 0), *streams
+        ids = jnp.where(valid, held.ids(table, count, index), -1)
+        return index, (jnp.where(valid, slots, SKIP), *streams), valid, ids
+
+    operands = ranking.numbers(), count, flat
+    index, places, valid, ids = as_one_kernel(describe, *operands, backend=backend)
     if window is None:
-        items = cells.read(storage, (jnp.where(valid, slots, SKIP), *streams), True, backend)
-        drawn = sampling.Sample(items, cells.public(index), valid)
+        drawn = cells.read(storage, places, True, backend), cells.public(index), valid
     else:
         drawn = windows.around(storage, count, index, valid[:, None], window)
-    ids = jnp.where(valid, ranking.ids(table, count, index), -1)
     return PrioritySample(*drawn, probabilities, ids)
 
 
@@ -170,7 +185,7 @@ def oldest_first(ranking: Ranking, count: Any, table: Table) -> Any:
     return cells.oldest(lax.stop_gradient(ranking.by_slot(table.shape)), count, table.capacity)
 
 
-def _period(table: Table) -> int:
+def period(table: Table) -> int:
     return 2**31 // table.width
 
 

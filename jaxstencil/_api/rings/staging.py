@@ -21,23 +21,23 @@ _MOST_BYTES = 1 << 19
 class Stage:
     """The first `filled` rows of each of `arrays` are items. Random keys are held as their data."""
 
-    def __init__(self, layout: items.Layout):
+    def __init__(self, layout: items.Layout, capacity: int):
         self.layout = layout
         self._plain = [
             jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf.dtype) else leaf
             for leaf in jax.tree.leaves(layout.example())
         ]
         row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in self._plain)
-        self.rows = max(1, min(_MOST_ROWS, _MOST_BYTES // max(1, row_bytes)))
-        self._numbers = np.arange(self.rows)
+        self.rows = max(1, min(_MOST_ROWS, capacity, _MOST_BYTES // max(1, row_bytes)))
         self._direct = list(zip(layout.shapes, layout.dtypes, layout.plain_scalars))
-        self.clear()
+        self.clear(is_in_use=True)
 
-    def clear(self) -> None:
-        """Start on new memory, since an insert may still be reading the old."""
-        self.arrays: list[Any] = [
-            aligned_empty((self.rows, *leaf.shape), leaf.dtype) for leaf in self._plain
-        ]
+    def clear(self, *, is_in_use: bool) -> None:
+        """Starts on new memory if an insert may still be reading the old."""
+        if is_in_use:
+            self.arrays: list[Any] = [
+                aligned_empty((self.rows, *leaf.shape), leaf.dtype) for leaf in self._plain
+            ]
         self.filled = 0
 
     def add(self, item: Any) -> None:
@@ -60,13 +60,11 @@ class Stage:
     def checked(self, item: Any, *, stacked: bool) -> list[np.ndarray]:
         return list(map(on_host, self.layout.checked(item, stacked=stacked, copy=False)))
 
-    def batch(self, rows: int) -> tuple[list[Any], np.ndarray]:
-        """Leaves and a mask of that length, for an insert."""
-        leaves = [
-            jax.random.wrap_key_data(x[:rows], dtype=dtype) if x.dtype != dtype else x[:rows]
-            for x, dtype in zip(self.arrays, self.layout.dtypes)
+    def leaves(self) -> list[Any]:
+        return [
+            jax.random.wrap_key_data(array, dtype=dtype) if array.dtype != dtype else array
+            for array, dtype in zip(self.arrays, self.layout.dtypes)
         ]
-        return leaves, self._numbers[:rows] < self.filled
 
     def _add_directly(self, item: Any, row: int) -> bool:
         """Write the item if NumPy's own assignment is right for it, as it nearly always is."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._api.arguments.checks import static_bool
+from jaxstencil._api.arguments.convert import as_array
 from jaxstencil._api.rings import cells, context, items
 from jaxstencil._api.rings.cells import Index, Table
 from jaxstencil._api.rings.held import AnyRing, State, state_of
@@ -43,7 +44,7 @@ def ring_update(
     storage = state_of(ring).storage
     registry.check_backend_name(ring_insert_p, backend)
     if static_bool(by_id, "by_id"):
-        streams, index = _ranked(ring, "by_id").ranking.streams, (_checked_ids(index),)
+        streams, index = _ranked(ring, "by_id").ranking.streams, (checked_ids(index),)
     else:
         size = ring._known_size() if context.is_eager() and mask is None else None
         index = cells.checked_index(index, storage, size)
@@ -67,7 +68,7 @@ def ring_prioritize(
     A priority that is negative or not finite raises eagerly, and is left out under a
     transformation. An eager call consumes `ring`, unless `donate` is false.
     """
-    state, ids = _ranked(ring, "ring_prioritize"), _checked_ids(ids)
+    state, ids = _ranked(ring, "ring_prioritize"), checked_ids(ids)
     given = checked_priorities(priorities, "priorities", [ids.shape, ()], None, context.is_eager())
     return _prioritizing(ring, donate, ids, given, Table.of(state.storage, state.ranking.streams))
 
@@ -78,8 +79,15 @@ def _ranked(ring: AnyRing, asker: str) -> State:
     return state
 
 
-def _checked_ids(ids: Any) -> Any:
-    return cells.checked_integers(ids, None, "items", "ids")
+def checked_ids(ids: Any) -> Any:
+    ids = as_array(ids, "ids")
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"ids must be the integers in a sample's `ids`, got {ids.dtype}.")
+    if ids.dtype == np.int32:
+        return ids
+    # A wider one would wrap around, and name an item.
+    narrow = ids.astype(np.int32)
+    return jnp.where(narrow.astype(ids.dtype) == ids, narrow, -1)
 
 
 def _ring_update(

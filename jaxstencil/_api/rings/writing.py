@@ -29,14 +29,14 @@ class Write:
     def __init__(self, change: Callable[..., State], statics: int):
         end = change.__code__.co_argcount
         compiled = functools.partial(jax.jit, change, static_argnums=range(end - statics, end))
-        self._preserving, self.consuming = compiled(), compiled(donate_argnums=0)
+        self._preserving, self._consuming = compiled(), compiled(donate_argnums=0)
 
     def __call__(
         self, ring: R, donate: bool, *arguments: Any, layout: items.Layout | None = None
     ) -> R:
         if not (donate and context.may_consume()):
             return _keeping(ring, lambda state: self._preserving(state, *arguments))
-        state = self.consuming(ring._state, *arguments)
+        state = self._consuming(ring._state, *arguments)
         ring._is_consumed, ring._layout = True, None
         return ring._of(state, layout)
 
@@ -59,13 +59,23 @@ def _keeping(ring: R, write: Callable[[State], State]) -> R:
     return result
 
 
-def written(storage: Any, rows: Any, *, slots: Any, masked: bool, backend: str) -> Any:
-    """One leaf, with `rows` in those slots."""
+def written(
+    storage: Any,
+    rows: Any,
+    *,
+    slots: Any,
+    masked: bool,
+    backend: str,
+    least_native: int = _LEAST_NATIVE_BYTES,
+) -> Any:
+    """One leaf, with `rows` in those slots. "auto" is native from `least_native` bytes on."""
     if is_key(storage.dtype):
         data = map(jax.random.key_data, (storage, rows))
-        result = written(*data, slots=slots, masked=masked, backend=backend)
+        result = written(
+            *data, slots=slots, masked=masked, backend=backend, least_native=least_native
+        )
         return jax.random.wrap_key_data(result, impl=jax.random.key_impl(storage))
-    if backend == "auto" and comparable(rows.size * storage.dtype.itemsize) < _LEAST_NATIVE_BYTES:
+    if backend == "auto" and comparable(rows.size * storage.dtype.itemsize) < least_native:
         backend = "xla"
     return write_rows(
         storage, jnp.asarray(rows, storage.dtype), slots, masked=masked, backend=backend

@@ -31,6 +31,8 @@ _JOB = {
     "buffers": 160,
 }
 _PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
+# One task that needs no more than these takes nothing from the heap, which could cost as much.
+_STACK_BUFFERS, _STACK_BYTES = 64, 8192
 _NULL = POINTER(None)
 
 
@@ -45,7 +47,24 @@ def build() -> ir.Module:
     argument_count, result_count = (
         _get_int(code, _field(code, x, "Args", "size")) for x in (arguments, results)
     )
-    job = code.external("malloc", POINTER, (argument_count + result_count) * 8 + _JOB["buffers"])
+    buffer_count = argument_count + result_count
+
+    def list_buffers(table: Any) -> None:
+        with code.loop(0, argument_count) as i:
+            code.store(_data(code, arguments, i), _at(code, table, i * 8))
+        with code.loop(0, result_count) as i:
+            data = _data(code, results, i)
+            code.store(data, _at(code, table, (argument_count + i) * 8))
+            _ask_for_huge_pages(code, data, _get_int(code, _at(code, result_bytes, i * 8)))
+
+    fits_stack = (buffer_count <= _STACK_BUFFERS) & (code.int(scratch_bytes) <= _STACK_BYTES)
+    with code.when(code.int(count).equals(1) & fits_stack):
+        table, scratch = code.stack(POINTER, _STACK_BUFFERS), code.stack(I8, _STACK_BYTES + 64)
+        scratch.align = 64
+        list_buffers(table)
+        _call(code, _at(code, task, 0), VOID, table, I64(0), scratch)
+        code.ret(_NULL)
+    job = code.external("malloc", POINTER, buffer_count * 8 + _JOB["buffers"])
     scratch = _allocate_scratch(code, code.int(scratch_bytes))
     with code.when(_is_null(code, job) | _is_null(code, scratch), likely=False):
         code.external("free", VOID, job)
@@ -61,12 +80,7 @@ def build() -> ir.Module:
     }
     for name, value in initial.items():
         code.store(value, _at(code, job, _JOB[name]))
-    with code.loop(0, argument_count) as i:
-        code.store(_data(code, arguments, i), _at(code, job, i * 8 + _JOB["buffers"]))
-    with code.loop(0, result_count) as i:
-        data = _data(code, results, i)
-        code.store(data, _at(code, job, (argument_count + i) * 8 + _JOB["buffers"]))
-        _ask_for_huge_pages(code, data, _get_int(code, _at(code, result_bytes, i * 8)))
+    list_buffers(_at(code, job, _JOB["buffers"]))
     with code.when(code.int(count) > 1):
         _schedule_helpers(code, frame, job, helper, code.int(count))
     code.call(work, [job, scratch])

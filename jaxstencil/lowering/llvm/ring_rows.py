@@ -74,6 +74,24 @@ def read(*arrays: Any, rank: int, masked: bool) -> list[Any]:
     return native.call(emit, arrays, results, tasks=tasks)
 
 
+def zeros(zero: Any, *, shape: tuple[int, ...]) -> list[Any]:
+    """In huge pages, as every native result is. Random reads then wait for fewer translations."""
+    size = _bytes(shape, zero.dtype)
+    tasks = native.task_count(size, size)
+
+    def emit(task: native.Task) -> None:
+        start, stop = task.share(size, tasks)
+        task.code.zero_bytes((task.results[0].viewed_as("u1") + start).pointer, stop - start)
+
+    return native.call(emit, [], [jax.ShapeDtypeStruct(shape, zero.dtype)], tasks=tasks)
+
+
+def pass_through(*arrays: Any) -> list[Any]:
+    """A call that XLA cannot see into, and that leaves each array where it is."""
+    aliases = {i: i for i in range(len(arrays))}
+    return native.call(lambda task: None, arrays, arrays, tasks=1, aliases=aliases)
+
+
 def _line_offsets(width: int) -> list[int]:
     """A byte in each cache line that a row may touch. Storage starts on a line."""
     can_straddle = CACHE_LINE % width and width % CACHE_LINE
