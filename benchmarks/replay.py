@@ -160,8 +160,9 @@ def from_python(report):
             buffer.update_priorities(batch["indexes"], priorities)
         return batch
 
-    for is_prioritized, width in itertools.product((False, True), WIDTHS):
-        every = transitions(np.arange(CAPACITY, dtype=np.int32), width, np)
+    for is_prioritized, width in [*itertools.product((False, True), WIDTHS), (False, None)]:
+        every = transitions(np.arange(CAPACITY, dtype=np.int32), width or 17, np)
+        every = every if width else {"seen": every["seen"]}
         item = jax.tree.map(lambda x: x[0], every)
         fields = {name: {"shape": x.shape or 1, "dtype": x.dtype} for name, x in item.items()}
         peer = cpprb.PrioritizedReplayBuffer if is_prioritized else cpprb.ReplayBuffer
@@ -172,9 +173,13 @@ def from_python(report):
             "cpprb": functools.partial(theirs, peer, item, is_prioritized),
         }
         for batch in (run() for run in runs.values()):
-            assert_whole({name: np.squeeze(batch[name]) for name in item})
-        job = "the same with priorities, and their update, " if is_prioritized else ""
-        job = f"{job or 'append and sample 32, '}from Python, {width} wide"
+            batch = {name: np.squeeze(batch[name]) for name in item}
+            assert_whole(transitions(np.int32(batch["seen"][:, 0]), width or 17, np) | batch)
+        job = (
+            "append, sample 32 and update priorities" if is_prioritized else "append and sample 32"
+        )
+        kind = f"{width} wide" if width else "items of one array"
+        job = f"{job}, from Python, {kind}"
         report.times(job, harness.race(runs, calls=1024, seconds=3))
 
 

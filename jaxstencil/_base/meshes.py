@@ -95,3 +95,19 @@ def result_aval(operands: Sequence[Any], shape: Sequence[int], dtype: Any) -> An
 
 def unvarying(aval: Any) -> Any:
     return with_varying_axes(aval, frozenset())
+
+
+def scattered(array: Any, indices: Any, values: Any, *, is_unique: bool) -> Any:
+    """`array.at[indices].set(values)`, which drops what is out of range.
+
+    The result is laid out as the array is, which JAX cannot infer on explicit axes.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    layout = jax.typeof(array).sharding.spec if mesh.explicit_axes else None
+    return array.at[indices].set(
+        values,
+        mode="drop",
+        unique_indices=is_unique,
+        wrap_negative_indices=False,
+        out_sharding=layout,
+    )

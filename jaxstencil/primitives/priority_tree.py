@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxstencil._base import meshes
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil.primitives.ring_read import SKIP
 from jaxstencil.primitives.shortcut import Shortcut
@@ -54,8 +55,8 @@ def without_repeats(cells: Any) -> Any:
         return cells
     places = lax.iota(np.int32, len(cells)) + jnp.zeros_like(cells)
     ordered, places = lax.sort((cells, places), num_keys=2)
-    is_last = ordered != jnp.append(ordered[1:], np.int32(SKIP))
-    return cells.at[places].set(jnp.where(is_last, ordered, SKIP), unique_indices=True)
+    is_last = ordered != jnp.pad(ordered[1:], (0, 1), constant_values=SKIP)
+    return meshes.scattered(cells, places, jnp.where(is_last, ordered, SKIP), is_unique=True)
 
 
 def _means(rows: Any) -> Any:
@@ -87,7 +88,7 @@ def _set(nodes: Any, cells: Any, priorities: Any, *, starts: Starts, repeats: bo
         if level:
             values = _means(_get(nodes, starts[level - 1] + cells))
         row = jnp.where(is_wanted, start + cells // WIDTH, starts[-1])
-        nodes = nodes.at[row, cells % WIDTH].set(values, mode="drop", wrap_negative_indices=False)
+        nodes = meshes.scattered(nodes, (row, cells % WIDTH), values, is_unique=False)
         cells = cells // WIDTH
     return [nodes]
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 from jax.interpreters import batching
+from jax.sharding import get_abstract_mesh
 
 from jaxstencil._base import compat, meshes
 from jaxstencil._ir import jaxprs
@@ -29,7 +30,8 @@ class Shortcut:
         built_in.register_llvm(self.primitive, module, rule)
 
     def __call__(self, *arrays: Any, backend: str, **params: Any) -> Sequence[Any]:
-        if backend == "xla" or any(jax.typeof(x).sharding.mesh.explicit_axes for x in arrays):
+        own = [jax.typeof(x).sharding.mesh for x in arrays]
+        if backend == "xla" or any(x.explicit_axes for x in (*own, get_abstract_mesh())):
             return self._fun(*arrays, **params)
         return self.primitive.bind(*meshes.vary_together(arrays), backend=backend, **params)
 
@@ -37,7 +39,8 @@ class Shortcut:
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         with compat.ignoring_varying_axes():
             results = jax.eval_shape(functools.partial(self._fun, **params), *shapes)
-        return [meshes.result_aval(avals[-1:], x.shape, x.dtype) for x in results]
+        like = meshes.on_mesh(avals[-1], get_abstract_mesh())
+        return [meshes.result_aval([like], x.shape, x.dtype) for x in results]
 
     def _batch(
         self, arrays: Sequence[Any], dims: Sequence[Any], *, backend: str, **params: Any

@@ -65,6 +65,10 @@ def beside_a_wall(rule):
     return below(np.zeros((2, 6), np.float32))
 
 
+def ranked():
+    return js.ring_extend(js.PriorityRing.empty(6, 0.0), CLEAN)
+
+
 def buffer_with(method, x, example):
     buffer = js.RingBuffer(8, example)
     getattr(buffer, method)(x)
@@ -113,6 +117,9 @@ ON_DATA = {
     "signal.sosfilt/sos": lambda x: signal.sosfilt(x, CLEAN),
     "ring_insert": lambda x: js.ring_insert(js.Ring.empty(2, CLEAN), x).contents(),
     "ring_extend": lambda x: js.ring_extend(js.Ring.empty(8, 0.0), x).contents(),
+    "ring_update": lambda x: js.ring_update(ranked(), np.arange(6), x).contents(),
+    "ring_prioritize": lambda x: js.ring_prioritize(ranked(), np.arange(6), x).priorities(),
+    "ring_extend/priority": lambda x: js.ring_extend(ranked(), CLEAN, x).priorities(),
     "RingBuffer/append": lambda x: buffer_with("append", x, CLEAN),
     "RingBuffer/extend": lambda x: buffer_with("extend", x, 0.0),
 }
@@ -130,6 +137,7 @@ ON_PYTREES = {
     "masked_while": lambda x: js.masked_while(lambda x: x[0] < 9, double, x),
     "vmap": js.vmap(double),
     "Ring/example": lambda x: js.ring_insert(js.Ring.empty(2, x), x).contents(),
+    "PriorityRing/example": lambda x: js.ring_insert(js.PriorityRing.empty(2, x), x).contents(),
     "RingBuffer/first item": lambda x: buffer_with("append", x, None),
 }
 CALLS = ON_DATA | ON_PYTREES
@@ -137,7 +145,8 @@ CALLS = ON_DATA | ON_PYTREES
 TO_FLOATS = ("signal.", "Dirichlet", "Neumann", "ring_", "RingBuffer/append", "RingBuffer/extend")
 TO_FLOATS += ("ndimage/weights",)
 TESTED_BELOW = {"from_buffer", "masked"}
-TAKING_NO_ARRAY = {"Sample", "explain", "explain_steps", "extend", "lowering", "primitives"}
+TAKING_NO_ARRAY = {"explain", "explain_steps", "extend", "lowering", "primitives"}
+TAKING_NO_ARRAY |= {"PrioritySample", "Sample"}
 
 
 def assert_same(got, expected, form):

@@ -14,6 +14,7 @@ from scipy import ndimage
 
 from jaxstencil import Neumann, fuse, iterate, scan_along_axis, stencil, sweep
 from jaxstencil.lowering.llvm import compiler, host, native
+from jaxstencil.primitives import priority_tree, ring_read
 from tests import reference
 from tests.programs import test_idioms
 from tests.programs.compiled import assert_close
@@ -35,7 +36,9 @@ def guarded(values, side):
     return copy
 
 
-def call_on_guarded_arrays(emit_task, operands, results, *, tasks, scratch_bytes, aliases=(), **_):
+def call_on_guarded_arrays(
+    emit_task, operands, results, *, tasks, scratch_bytes=0, aliases=(), **_
+):
     """Stands in for `native.call`, since XLA would move the arrays to memory of its own."""
     task = native.define_task(emit_task, operands, results, tasks)
     task.linkage = "external"
@@ -192,3 +195,23 @@ def test_each_kind_of_schedule(seed, guard_pages):
     with random_schedule(rng, family=seed % 4):
         got = iterate(program.step("llvm"), program.state, 5)
     assert_close(got, jax.tree.map(np.float32, program.in_numpy(5)))
+
+
+def test_reads_of_a_ring(guard_pages):
+    leaves = [noise(5, 3, 21), np.arange(15, dtype=np.uint8).reshape(5, 3)]
+    slots, streams = np.int32([4, 0, -1, 5, 2, 2**31 - 1]), np.int32([2, 0, 1, 0, 3, 2])
+    read = functools.partial(ring_read.read_rows, masked=True, backend="llvm")
+    for got, leaf in zip(jax.jit(read)(leaves, [slots, streams]), leaves, strict=True):
+        assert np.array_equal(got[:2], leaf[slots[:2], streams[:2]]) and not got[2:].any()
+
+
+def test_a_tree_of_priorities(vector_bits, guard_pages):
+    options = {"starts": priority_tree.level_starts(300), "backend": "llvm"}
+    cells, values = np.int32([299, -1, 0, 304, 2**31 - 1]), np.float32([3, 9, 1, 9, 9])
+    write = jax.jit(functools.partial(priority_tree.set_priorities, repeats=True, **options))
+    draw = jax.jit(functools.partial(priority_tree.descend, **options))
+    (nodes,) = write(np.zeros((22, 16), np.float32), cells, values)
+    fractions = np.float32([[0.2, 0.3, 1]] * 3)
+    assert [x.tolist() for x in draw(nodes, fractions)] == [[0, 299, 299], [0.25, 0.75, 0.75]]
+    # No ring has such nodes, unless a `tree.map` made them.
+    assert draw(nodes + 1, fractions)[0].max() < 304

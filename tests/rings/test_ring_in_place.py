@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxstencil import Ring, ring_extend, ring_insert
+from jaxstencil import PriorityRing, Ring, ring_extend, ring_insert, ring_prioritize, ring_update
 from tests import no_gpu
 
 ITEM = np.ones((7, 13), np.float32)
@@ -88,6 +88,37 @@ def test_a_batch_of_rings(backend):
     rings = jax.eval_shape(jax.vmap(lambda _: Ring.empty(SHAPE[0], ITEM)), np.zeros(3))
     fun = jax.vmap(functools.partial(read_the_old_ring, backend=backend), (0, None))
     assert_no_copy(jax.jit(fun, donate_argnums=0).lower(rings, ITEMS).compile(), (3, *SHAPE))
+
+
+def agent(ring, keys):
+    """Reads before and after each kind of write, and returns all that it read."""
+
+    def step(ring, key):
+        first = ring.sample(key, 128)
+        ring = ring_insert(ring, jnp.ones((64, 40)))
+        drawn = ring.sample_windows(key, 16, before=1, after=1, ends=lambda x: x[0] > 1)
+        ring = ring_prioritize(ring, drawn.ids, jnp.ones(16))
+        return ring_update(ring, first.ids, jnp.ones(40), by_id=True), (first, drawn)
+
+    return lax.scan(step, ring, keys)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)], ids=["native", "a batch, on XLA"])
+def test_an_agent_copies_neither_items_nor_priorities(batch):
+    one = jax.eval_shape(lambda: PriorityRing.empty(2**15, np.ones((64, 40)), streams=True))
+    ring = jax.tree.map(lambda x: jax.ShapeDtypeStruct(batch + x.shape, x.dtype), one)
+    fun = jax.jit(jax.vmap(agent, (0, None)) if batch else agent, donate_argnums=0)
+    compiled = fun.lower(ring, jax.random.split(KEY, 3)).compile()
+    storage, _, nodes, *_ = jax.tree.leaves(ring)
+    assert_no_copy(compiled, storage.shape), assert_no_copy(compiled, nodes.shape)
+
+
+@pytest.mark.triton("cuda")
+def test_an_agent_on_an_h100():
+    ring = jax.eval_shape(lambda: PriorityRing.empty(2**15, np.ones((64, 40)), streams=True))
+    compiled = no_gpu.compiled_for_h100(agent, ring, jax.random.split(KEY, 3), donate_argnums=0)
+    storage, _, nodes, *_ = jax.tree.leaves(ring)
+    assert_no_copy(compiled, storage.shape), assert_no_copy(compiled, nodes.shape)
 
 
 def test_the_gradient_of_a_delay_line_keeps_no_ring_for_each_step():

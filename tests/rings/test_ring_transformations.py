@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxstencil import Ring, ring_extend, ring_insert
+from jaxstencil import PriorityRing, Ring, ring_extend, ring_insert, ring_prioritize, ring_update
 
 XS = np.random.default_rng(0).uniform(-1, 1, 9).astype(np.float32)
 # This kind compiles in a fraction of the time.
@@ -119,14 +119,46 @@ def everything(xs):
     return held(ring)["x"], ring.sample(KEY, 3, replace=False).items["x"], runs.items["x"]
 
 
+def ranked(xs, capacity=4):
+    """Only the cell that holds `xs[7]` can be drawn in the end, and that is updated to `xs[0]`."""
+    rows = xs[:8].reshape(4, 2)
+    ring = ring_extend(PriorityRing.empty(capacity, rows[0], streams=True), rows, abs(rows))
+    ring = ring_prioritize(ring, jnp.arange(7), 0)
+    ring = ring_update(ring, ring.sample(KEY, 2).ids, xs[0], by_id=True)
+    drawn = ring.sample_windows(KEY, 2, before=1, ends=lambda x: x > 1)
+    return drawn.items, drawn.probabilities, ring_update(ring, 0, rows[1])[0]
+
+
+@pytest.mark.parametrize("capacity", [4, 2**18], ids=["xla", "native"])
+def test_priorities_in_a_batch_and_on_a_mesh(capacity):
+    one = functools.partial(ranked, capacity=capacity)
+    mesh, xs = on_two_devices(jax.sharding.AxisType.Explicit)
+    local = jax.shard_map(lambda xs: [x[None] for x in one(xs[0])], out_specs=jax.P("lanes"))
+    with jax.set_mesh(mesh):
+        assert all(x.sharding.spec[0] == "lanes" for x in jax.eval_shape(jax.vmap(one), xs))
+        on_mesh = jax.jit(local)(xs)
+    for items, probabilities, first in on_mesh, jax.jit(jax.vmap(one))(np.asarray(xs)):
+        assert np.array_equal(items, np.asarray(xs)[:, [[5, 0], [5, 0]]])
+        assert np.all(np.asarray(probabilities) == 1)
+        assert np.array_equal(first, np.asarray(xs)[:, 2:4])
+
+
+def test_export_with_priorities():
+    ring = ring_insert(PriorityRing.empty(2000, np.zeros(2), streams=True), [3, 4], [0, 1])
+    exported = jax.export.export(jax.jit(lambda ring: (ring, ring.sample(KEY, 2))))(ring)
+    ring, drawn = jax.export.deserialize(exported.serialize()).call(ring)
+    assert drawn.items.tolist() == [4, 4] and ring.priorities().shape == (2000, 2)
+
+
 def test_strict_settings(x64):
     with (
         jax.numpy_dtype_promotion("strict"),
         jax.numpy_rank_promotion("raise"),
         jax.checking_leaks(),
     ):
-        traced = jax.jit(everything).trace(XS)
-    assert [x.dtype for x in traced.out_info] == [np.float32] * 3
+        traced = jax.jit(lambda xs: everything(xs) + ranked(xs) + ranked(xs, 2000)).trace(XS)
+        traced.lower()
+    assert [x.dtype for x in traced.out_info] == [np.float32] * 9
 
 
 def test_export():

@@ -15,10 +15,10 @@ from jaxstencil._api.rings.cells import Index, Table
 from jaxstencil._api.rings.held import AnyRing, State, state_of
 from jaxstencil._api.rings.priorities import checked_priorities
 from jaxstencil._api.rings.priority_ring import PriorityRing
-from jaxstencil._api.rings.writing import R, Write, written
-from jaxstencil.lowering import registry
+from jaxstencil._api.rings.writing import R, Write
+from jaxstencil._base import meshes
 from jaxstencil.primitives.priority_tree import without_repeats
-from jaxstencil.primitives.ring_insert import ring_insert_p
+from jaxstencil.primitives.ring_read import SKIP
 
 
 def ring_update(
@@ -29,7 +29,6 @@ def ring_update(
     mask: Any = None,
     by_id: bool = False,
     donate: bool = True,
-    backend: str = "auto",
 ) -> R:
     """`ring`, with `item` in place of `ring[index]`. An eager call consumes it, as an insert does.
 
@@ -42,7 +41,6 @@ def ring_update(
         by_id: `index` holds a `PriorityRing`'s ids. One whose item has gone is dropped.
     """
     storage = state_of(ring).storage
-    registry.check_backend_name(ring_insert_p, backend)
     if static_bool(by_id, "by_id"):
         streams, index = _ranked(ring, "by_id").ranking.streams, (checked_ids(index),)
     else:
@@ -56,7 +54,7 @@ def ring_update(
             wanted = [np.broadcast_to(part, shape)[np.asarray(mask)] for part in index]
             cells.checked_index(cells.public(tuple(wanted)), storage, ring._known_size())
     leaves = items.partial_leaves(items.Layout.of_storage(storage, 1 + streams), item, shape)
-    return _updating(ring, donate, index, leaves, mask, bool(by_id), streams, backend)
+    return _updating(ring, donate, index, leaves, mask, bool(by_id), streams)
 
 
 def ring_prioritize(
@@ -91,13 +89,7 @@ def checked_ids(ids: Any) -> Any:
 
 
 def _ring_update(
-    state: State,
-    index: Index,
-    leaves: list[Any],
-    mask: Any,
-    by_id: bool,
-    streams: bool,
-    backend: str,
+    state: State, index: Index, leaves: list[Any], mask: Any, by_id: bool, streams: bool
 ) -> State:
     storage, count, ranking = state
     table = Table.of(storage, streams)
@@ -105,15 +97,17 @@ def _ring_update(
         ranking.find(table, count, *index) if by_id else cells.resolved(table, count, index)
     )
     wanted = is_held if mask is None else is_held & mask
-    slots = without_repeats(table.flat_places(count, index, wanted))
+    flat = without_repeats(table.flat_places(count, index, wanted))
+    # A reshape of the storage to a flat row of cells would have XLA copy it.
+    places = table.split(jnp.where(flat == SKIP, table.cells, flat))
 
     def updated(leaf: Any, new: Any) -> Any:
         if new is None:
             return leaf
-        cell = leaf.shape[len(table.shape) :]
-        rows = jnp.broadcast_to(new, wanted.shape + cell).reshape(len(slots), *cell)
-        flat = leaf.reshape(table.cells, *cell)
-        return written(flat, rows, slots=slots, masked=True, backend=backend).reshape(leaf.shape)
+        cell = leaf.shape[len(places) :]
+        rows = jnp.broadcast_to(jnp.asarray(new, leaf.dtype), wanted.shape + cell)
+        rows = rows.reshape(len(flat), *cell)
+        return meshes.scattered(leaf, places, rows, is_unique=True)
 
     held, tree = jax.tree.flatten(storage)
     return state._replace(storage=jax.tree.unflatten(tree, map(updated, held, leaves)))
@@ -123,5 +117,5 @@ def _ring_prioritize(state: State, ids: Any, given: Any, table: Table) -> State:
     return state._replace(ranking=state.ranking.updated(table, state.counter, ids, given))
 
 
-_updating = Write(_ring_update, statics=3)
+_updating = Write(_ring_update, statics=2)
 _prioritizing = Write(_ring_prioritize, statics=1)
