@@ -56,7 +56,14 @@ def zero_rows(shape: tuple[int, ...], dtype: Any) -> Any:
 def gather(storage: Any, places: Sequence[Any], *, masked: bool) -> Any:
     slots, *streams = places
     in_range = (jnp.maximum(slots, 0) if masked else slots), *streams
-    rows = storage.at[in_range].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    sharding, layout = jax.typeof(storage).sharding, None
+    if any(sharding.spec[: len(places)]):
+        # JAX cannot infer this if the slots or the streams are split between devices.
+        spec = *jax.typeof(slots).sharding.spec, *sharding.spec[len(places) :]
+        layout = sharding.update(spec=jax.P(*spec))
+    rows = storage.at[in_range].get(
+        mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=layout
+    )
     if not masked:
         return rows
     wanted = jnp.expand_dims(slots != SKIP, range(slots.ndim, rows.ndim))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.interpreters import batching
 from jax.sharding import get_abstract_mesh
 
@@ -37,7 +38,9 @@ class Shortcut:
 
     def _abstract_eval(self, *avals: Any, backend: str, **params: Any) -> list[Any]:
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-        with compat.ignoring_varying_axes():
+        # An array that was made with x64 keeps its width in a thread that has none.
+        is_wide = any(x.dtype in (np.int64, np.uint64, np.float64, np.complex128) for x in avals)
+        with compat.ignoring_varying_axes(), jax.enable_x64(is_wide or jax.config.jax_enable_x64):
             results = jax.eval_shape(functools.partial(self._fun, **params), *shapes)
         like = meshes.on_mesh(avals[-1], get_abstract_mesh())
         return [meshes.result_aval([like], x.shape, x.dtype) for x in results]

@@ -142,6 +142,34 @@ def test_a_thread_without_x64_does_not_narrow_the_buffer(x64):
     assert list(buffer) == [2**40 + i for i in range(300)]
 
 
+def test_wide_values_are_drawn_where_x64_is_off():
+    with jax.enable_x64():
+        buffer = RingBuffer(2000)
+        buffer.append(2**40 + 1)
+    for held in buffer, buffer.snapshot():
+        assert held.sample(KEY, 2).items.tolist() == [2**40 + 1] * 2
+
+
+def test_a_draw_that_is_made_again_trips_no_check():
+    """The first try may read an item that has been dropped, and both use the key."""
+    buffer, keys = RingBuffer(10, 0.0), [jax.random.key(seed) for seed in range(40)]
+    for key, check in zip(keys, [jax.debug_nans, jax.debug_key_reuse] * 20):
+        buffer.extend([np.nan] + [1] * 9), buffer[0], buffer.append(1)
+        with check(True):
+            assert buffer.sample(key, 4).items.tolist() == [1] * 4
+
+
+def test_one_buffer_s_mesh_does_not_reach_another():
+    def drawn():
+        buffer = RingBuffer(9)
+        buffer.append(1.0)
+        return buffer.sample(KEY, 2).items
+
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))):
+        drawn()
+    assert len(drawn().devices()) == 1
+
+
 @pytest.mark.parametrize(
     ("wrong", "error", "message"),
     [

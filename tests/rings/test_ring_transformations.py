@@ -185,6 +185,19 @@ def test_a_sharded_batch_of_rings_stays_sharded():
         assert set(map(tuple, runs)) <= set(itertools.pairwise(kept))
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_streams_that_are_split_between_devices(kind):
+    mesh, _ = on_two_devices(kind)
+    ring = ring_extend(Ring.empty(600, np.zeros(2)), XS[:8].reshape(4, 2))
+    draw = lambda ring: ring.sample_windows(KEY, 4, after=1, ends=lambda x: x > 0, streams=True)
+    place = lambda x: jax.device_put(x, jax.NamedSharding(mesh, jax.P(*[None, "lanes"][: x.ndim])))
+    split, expected = jax.tree.map(place, ring), draw(ring)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(draw).lower(split).compile()
+        jax.tree.map(np.testing.assert_array_equal, compiled(split), expected)
+    assert "all-gather" not in compiled.as_text()
+
+
 def test_explicit_and_manual_axes():
     mesh, xs = on_two_devices(jax.sharding.AxisType.Explicit)
     fun, spec = jax.vmap(everything), jax.P("lanes")

@@ -83,14 +83,11 @@ def test_windows_from_an_empty_ring():
     assert not any(map(np.any, jax.jit(draw)()))
 
 
-SETTINGS = {}
-
-
-def test_ends_sees_a_global_change(monkeypatch):
-    ring = holding(np.arange(3), 3)
-    for last in 0, 1:
-        ends = lambda value: value == SETTINGS["last"]
-        monkeypatch.setitem(SETTINGS, "last", last)
+def test_ends_sees_a_change_in_an_array_that_it_closes_over():
+    ring, is_last = holding(np.arange(3), 3), np.zeros(3, bool)
+    ends = lambda value: jnp.any((value == jnp.arange(3)) & is_last)
+    for last in 1, 0:
+        is_last[last] = True
         items, _, valid = jax.device_get(ring.sample_windows(QUICK, 50, after=2, ends=ends))
         assert valid.sum(1)[items[:, 0] == 0].max() == last + 1
 

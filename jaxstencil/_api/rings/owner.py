@@ -35,6 +35,7 @@ class Owner:
         self.table = Table.of(self.storage, streams)
         self.stage = Stage(Layout.of_storage(self.storage), self.table.capacity)
         self._sent, self._has_x64 = int(self._count), jax.config.jax_enable_x64
+        self._numbers: dict[int, jax.Array] = {}
         self.journal = None if held is None else Journal(held, self.table, self._sent)
 
     @property
@@ -84,9 +85,12 @@ class Owner:
 
     def sample(self, key: Any, n: int, replace: bool, streams: bool, window: Window | None) -> Any:
         after = window.after if window else 0
-        if not self.journal:
-            return self._draw(_sample, n, after, key, window, n, replace, streams)
-        drawn = self._draw(self._sample_journal, n, after, key, window, n)
+        with context.as_at_top_level(self._has_x64):
+            if not (journal := self.journal):
+                return self._draw(_sample, n, after, key, window, n, replace, streams)
+            drawn = self._draw(
+                lambda storage, *_: journal.sample(storage, key, window, n), n, after
+            )
         ranking.check_met(drawn, self.size)
         return drawn
 
@@ -98,19 +102,21 @@ class Owner:
         would stall an accelerator, but not a CPU.
         """
         waiting, size = self.stage.filled, self.size
-        if waiting and 0 < 2 * n * (waiting + after) < size and context.is_on_cpu():
-            drawn = sample(self.storage, self._count, _on_device(waiting), *arguments)
+        is_unlikely = waiting and 0 < 2 * n * (waiting + after) < size
+        if is_unlikely and context.is_on_cpu() and not jax.config.jax_debug_key_reuse:
+            drawn = sample(self.storage, self._count, self._on_device(waiting), *arguments)
             times = drawn.indices[0] if type(drawn.indices) is tuple else drawn.indices
             if greatest(np.asarray(times)) < size - waiting:
                 return drawn
         if waiting:
             self._send()
-        return sample(self.storage, self._count, _on_device(0), *arguments)
+        return sample(self.storage, self._count, self._on_device(0), *arguments)
 
-    def _sample_journal(self, storage: Any, _: Any, __: Any, *arguments: Any) -> Any:
-        assert self.journal
-        with context.as_at_top_level(self._has_x64):
-            return self.journal.sample(storage, *arguments)
+    def _on_device(self, number: int) -> jax.Array:
+        """A NumPy number would take as long to pass as an append does."""
+        if number not in self._numbers:
+            self._numbers[number] = jnp.array(number, np.uint32)
+        return self._numbers[number]
 
     def _send(self) -> None:
         stage = self.stage
@@ -120,7 +126,7 @@ class Owner:
         slots[stage.filled :] = SKIP
         with context.as_at_top_level(self._has_x64):
             self.storage, self._count = _extended(
-                self.storage, self._count, _on_device(stage.filled), slots, stage.leaves()
+                self.storage, self._count, self._on_device(stage.filled), slots, stage.leaves()
             )
         self._sent += stage.filled
         stage.clear(is_in_use=not (context.is_on_cpu() and self._count.is_ready()))
@@ -151,9 +157,3 @@ def _sample(
     if window is None:
         return sampling.sample(storage, count, key, n, replace, streams)
     return windows.sample(storage, count, key, window, n, streams)
-
-
-@functools.cache
-def _on_device(number: int) -> jax.Array:
-    """A NumPy number would take as long to pass as an append does."""
-    return jnp.array(number, np.uint32)

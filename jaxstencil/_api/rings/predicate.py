@@ -7,9 +7,8 @@ argument it would be compiled each time too, and `jit`'s cache would keep its ar
 from __future__ import annotations
 
 import dataclasses
-import dis
-import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +51,10 @@ class Predicate:
         return values[self.result]
 
 
+# JAX keeps a function's trace while the function lives, but takes long to find it.
+_traced: weakref.WeakKeyDictionary[Any, dict[Any, Predicate]] = weakref.WeakKeyDictionary()
+
+
 def at(ends: Callable[[Any], Any], storage: Any, count: Any, index: Index) -> Any:
     """XLA fuses its own gather with `ends`, and so reads only what that looks at."""
     flat = tuple(part.ravel() for part in index)
@@ -68,32 +71,19 @@ def trace(ends: Callable[[Any], Any] | None, storage: Any, streams: bool) -> Pre
             f"ends must be a function of one item, such as lambda item: item['done']; got {ends!r}."
         )
     layout = Layout.of_storage(storage, len(Table.of(storage, streams).shape))
-    if _is_only_code(ends) and compat.is_top_level():
-        return _trace_code(ends.__code__, layout, jax.config.jax_enable_x64)
-    return _trace(ends, layout.example())
+    if not (type(ends) is types.FunctionType and compat.is_top_level()):
+        return _trace(ends, layout.example())[0]
+    known, case = _traced.setdefault(ends, {}), (layout, jax.config.jax_enable_x64)
+    if case not in known:
+        traced, has_arrays = _trace(ends, layout.example())
+        if has_arrays:
+            return traced
+        known[case] = traced
+    return known[case]
 
 
-def _is_only_code(fun: Any) -> bool:
-    """Whether it has no way to see a value from outside, and so need not be traced on each call."""
-    if type(fun) is not types.FunctionType or fun.__closure__:
-        return False
-    return not (fun.__defaults__ or fun.__kwdefaults__ or _loads_names(fun.__code__))
-
-
-@functools.lru_cache(maxsize=64)
-def _loads_names(code: types.CodeType) -> bool:
-    return any(
-        "GLOBAL" in step.opname or "NAME" in step.opname or isinstance(step.argval, types.CodeType)
-        for step in dis.get_instructions(code)
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _trace_code(code: types.CodeType, layout: Layout, has_x64: bool) -> Predicate:
-    return _trace(types.FunctionType(code, {}), layout.example())
-
-
-def _trace(ends: Callable[[Any], Any], example: Any) -> Predicate:
+def _trace(ends: Callable[[Any], Any], example: Any) -> tuple[Predicate, bool]:
+    """Also whether it closes over arrays, which may change."""
     with compat.ignoring_varying_axes():
         jaxpr = compat.make_jaxpr(ends, example)
     if [(aval.shape, aval.dtype) for aval in jaxpr.out_avals] != [((), bool)]:
@@ -113,7 +103,9 @@ def _trace(ends: Callable[[Any], Any], example: Any) -> Predicate:
             params = tuple(step.eqn.params.items())
             operations.append(_Operation(step.eqn.primitive, params, arguments, value.index))
             numbers[value] = len(numbers)
-    return Predicate(list(map(_array, constants)), tuple(operations), numbers[output])
+    return Predicate(list(map(_array, constants)), tuple(operations), numbers[output]), bool(
+        jaxpr.consts
+    )
 
 
 def _array(value: graph.Value) -> Any:

@@ -193,5 +193,6 @@ def _admitted(table: Table, priorities: Any) -> tuple[Any, Any]:
     """As the tree holds them, and which are fit for it."""
     least = priority_tree.least_priority(priority_tree.level_starts(table.cells))
     narrow = priorities.astype(np.float32)
-    is_good = (priorities >= 0) & jnp.isfinite(narrow)
-    return jnp.where(priorities > 0, jnp.maximum(narrow, least), 0), is_good
+    zero = jnp.zeros_like(priorities)
+    is_good = (priorities >= zero) & jnp.isfinite(narrow)
+    return jnp.where(priorities > zero, jnp.maximum(narrow, least), 0), is_good
