@@ -59,6 +59,12 @@ HEADLINES = [
     ),
     ("views", "rolling.max, 4M f64, window 1,024", ["bottleneck"], "rolling maximum"),
     ("rings", "RingBuffer.append, with flushes", ["donated update"], "ring append"),
+    (
+        "replay",
+        "the same with priorities and their update, 4 wide",
+        ["flashbax"],
+        "replay by priority",
+    ),
     ("recurrences", "sosfilt, 4 sections, 256x100,000 f64", ["SciPy"], "sosfilt"),
 ]
 # The title of each plot of time against size, and how the names of its jobs start.

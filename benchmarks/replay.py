@@ -62,7 +62,7 @@ def race_in_scan(report, job, make):
         many = transitions(jnp.arange(STREAMS), width)
         one = jax.tree.map(lambda x: x[0], many)
         runs = {name: scanned(*pair, width) for name, pair in make(one, many).items()}
-        best = harness.race(runs, seconds=4)
+        best = harness.race(runs, seconds=8)
         report.times(f"{job}, {width} wide", {name: time / STEPS for name, time in best.items()})
 
 
@@ -95,8 +95,8 @@ def uniform(report):
 
     make = lambda one, many: {
         "jaxstencil": (ours, Ring.empty(ROWS, many)),
-        "flashbax's items": (items, peer.init(one)),
-        "its streams": flashbax_trajectories(one, 1),
+        "flashbax": flashbax_trajectories(one, 1),
+        "its item buffer, without streams": (items, peer.init(one)),
     }
     race_in_scan(report, "insert 64 streams and sample 256, in scan", make)
 
@@ -123,7 +123,7 @@ def prioritized(report):
         "jaxstencil": (ours, PriorityRing.empty(ROWS, many, streams=True)),
         "flashbax": (theirs, peer.init(one)),
     }
-    race_in_scan(report, "the same with priorities, and their update", make)
+    race_in_scan(report, "the same with priorities and their update", make)
 
 
 def windows(report):
@@ -180,7 +180,7 @@ def from_python(report):
         )
         kind = f"{width} wide" if width else "items of one array"
         job = f"{job}, from Python, {kind}"
-        report.times(job, harness.race(runs, calls=1024, seconds=3))
+        report.times(job, harness.race(runs, calls=1024, seconds=8))
 
 
 def frames(report):
