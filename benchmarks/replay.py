@@ -101,7 +101,7 @@ def uniform(report):
     race_in_scan(report, "insert 64 streams and sample 256, in scan", make)
 
 
-def prioritized(report):
+def with_priorities(one, many):
     import flashbax
 
     peer = flashbax.make_prioritised_item_buffer(
@@ -119,11 +119,14 @@ def prioritized(report):
         priorities = batch.experience["reward"] + 1
         return peer.set_priorities(state, batch.indices, priorities), batch.experience
 
-    make = lambda one, many: {
+    return {
         "jaxstencil": (ours, PriorityRing.empty(ROWS, many, streams=True)),
         "flashbax": (theirs, peer.init(one)),
     }
-    race_in_scan(report, "the same with priorities and their update", make)
+
+
+def prioritized(report):
+    race_in_scan(report, "the same with priorities and their update", with_priorities)
 
 
 def windows(report):
@@ -137,6 +140,18 @@ def windows(report):
         "flashbax, across episodes": flashbax_trajectories(one, 3),
     }
     race_in_scan(report, "the same with 3-step windows, in place of priorities", make)
+
+
+def seeds(report):
+    """Four agents under `vmap`, each with a memory of its own."""
+
+    def stacked(step, state):
+        states = jax.tree.map(lambda x: jnp.stack([x] * 4), state)
+        each = jax.vmap(step, (0, None, 0))
+        return lambda state, many, key: each(state, many, jax.random.split(key, 4)), states
+
+    make = lambda *items: {name: stacked(*x) for name, x in with_priorities(*items).items()}
+    race_in_scan(report, "four with priorities, under vmap", make)
 
 
 def from_python(report):
@@ -215,7 +230,7 @@ def frames(report):
     report.times("32 such stacks, of 100,000", harness.race(runs, calls=50))
 
 
-JOBS = [uniform, prioritized, windows, from_python, frames]
+JOBS = [uniform, prioritized, windows, seeds, from_python, frames]
 
 if __name__ == "__main__":
     harness.main("replay", JOBS, sys.argv[1:])

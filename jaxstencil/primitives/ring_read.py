@@ -1,7 +1,7 @@
 """Rows read from the same places in each array of one ring's storage.
 
 It is a gather, and a primitive only so that a large one can run as native code, which fetches rows
-ahead of their use. Batched and tangent reads are JAX's own gather.
+ahead of their use. Tangent reads are JAX's own gather.
 """
 
 from __future__ import annotations
@@ -82,23 +82,35 @@ def _gather_each(*arrays: Any, rank: int, masked: bool) -> list[Any]:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     rank, results = params["rank"], _read.primitive.bind(*primals, **params)
-    return results, [
-        gather(x, primals[:rank], masked=params["masked"]) if is_nonzero(x) else zero_tangent(y)
-        for x, y in zip(tangents[rank:], results)
-    ]
+    moves = [is_nonzero(x) for x in tangents[rank:]]
+    leaves = place(pick(tangents[rank:], moves), moves, primals[rank:])
+    found = _read(*primals[:rank], *leaves, **{**params, "backend": "xla"})
+    return results, place(pick(found, moves), moves, map(zero_tangent, results))
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, rank: int, masked: bool, **_: Any) -> Any:
-    read = lambda linear: gather(linear, arrays[:rank], masked=masked)
-    pull = lambda y, leaf: jax.linear_transpose(read, leaf.aval)(ad.instantiate_zeros(y))[0]
-    pairs = zip(cotangents, arrays[rank:])
-    return [None] * rank + [pull(y, x) if ad.is_undefined_primal(x) else None for y, x in pairs]
+def _transpose(cotangents: Sequence[Any], *arrays: Any, **params: Any) -> Any:
+    is_linear = list(map(ad.is_undefined_primal, arrays))
+
+    def read(*linear: Any) -> Any:
+        found = _read(*place(linear, is_linear, arrays), **{**params, "backend": "xla"})
+        return pick(found, is_linear[params["rank"] :])
+
+    pull = jax.linear_transpose(read, *(x.aval for x in pick(arrays, is_linear)))
+    given = pick(cotangents, is_linear[params["rank"] :])
+    return place(pull(list(map(ad.instantiate_zeros, given))), is_linear, [None] * len(arrays))
 
 
 def _without_unused(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], Any]:
     taken = [any(used)] * eqn.params["rank"] + list(used)
-    pruned = eqn.replace(invars=pick(eqn.invars, taken), outvars=pick(eqn.outvars, used))
-    return taken, pruned if any(used) else None
+    mapped = tuple(tuple(pick(flags, taken)) for flags in eqn.params["mapped"])
+    if not any(used):
+        return taken, None
+    if not all(map(any, mapped)):  # A batch axis would have no operand left to give its size.
+        return [True] * len(taken), eqn
+    invars, outvars = pick(eqn.invars, taken), pick(eqn.outvars, used)
+    return taken, eqn.replace(
+        invars=invars, outvars=outvars, params={**eqn.params, "mapped": mapped}
+    )
 
 
 _zeros = Shortcut("ring_zeros", lambda zero, shape: [jnp.full(shape, zero)], "ring_rows", "zeros")

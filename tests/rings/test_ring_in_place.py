@@ -103,12 +103,17 @@ def agent(ring, keys):
     return lax.scan(step, ring, keys)
 
 
-@pytest.mark.parametrize("batch", [(), (2,)], ids=["native", "a batch, on XLA"])
-def test_an_agent_copies_neither_items_nor_priorities(batch):
+@pytest.mark.parametrize("batch", [(), (2,)], ids=["one", "a batch"])
+@pytest.mark.parametrize("native", "01")
+def test_an_agent_copies_neither_items_nor_priorities(batch, native, monkeypatch):
+    monkeypatch.setenv("JAXSTENCIL_NATIVE", native)
     one = jax.eval_shape(lambda: PriorityRing.empty(2**15, np.ones((64, 40)), streams=True))
     ring = jax.tree.map(lambda x: jax.ShapeDtypeStruct(batch + x.shape, x.dtype), one)
-    fun = jax.jit(jax.vmap(agent, (0, None)) if batch else agent, donate_argnums=0)
+    fun = jax.jit(
+        jax.vmap(agent, (0, None)) if batch else functools.partial(agent), donate_argnums=0
+    )
     compiled = fun.lower(ring, jax.random.split(KEY, 3)).compile()
+    assert ("jaxstencil_" in compiled.as_text()) == (native == "1")
     storage, _, nodes, *_ = jax.tree.leaves(ring)
     assert_no_copy(compiled, storage.shape), assert_no_copy(compiled, nodes.shape)
 

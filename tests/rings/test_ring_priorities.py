@@ -58,6 +58,20 @@ def test_the_tree_against_numpy(cells, backend):
     assert np.all(drawn == -1) and not probabilities.any()
 
 
+def test_a_shared_tree_in_a_batch_of_batches():
+    def priorities(backend):
+        options = {"starts": priority_tree.level_starts(40), "repeats": True, "backend": backend}
+        write = functools.partial(priority_tree.set_priorities, **options)
+        for axes in (None, 0, None), (0, None, None), (None, None, 1):
+            write = jax.vmap(write, axes)
+        return jax.jit(write)(nodes, cells, values)[0]
+
+    nodes = jax.vmap(priority_tree.built)(np.float32(np.arange(80).reshape(2, 40)))
+    cells, values = np.int32([[0, 39], [5, 5], [-1, 17]]), np.float32(np.arange(8).reshape(2, 4))
+    assert np.array_equal(priorities("llvm"), expected := priorities("xla"))
+    assert expected.shape == (4, 2, 3, 4, 16) and expected[3, 1, 1, 0, 5] == 7
+
+
 @pytest.mark.parametrize("capacity", [5, 3000])
 def test_frequencies_after_a_lap(capacity):
     priorities = (np.arange(capacity + 3) % 4) ** 2
@@ -66,13 +80,28 @@ def test_frequencies_after_a_lap(capacity):
     assert np.array_equal(batch.items, batch.indices + 3) and np.all(batch.valid)
 
 
-def test_native_code_draws_what_xla_does():
-    ring = holding(np.random.default_rng(0).random(2000), 3000)
-    draw = lambda ring, key: ring.sample(key, 500)
-    assert jax.jit(draw).lower(ring, KEY).as_text().count("custom_call @jaxstencil_") >= 3
-    batched = jax.vmap(draw)(jax.tree.map(lambda x: x[None], ring), KEY[None])
-    same = lambda x, y: np.testing.assert_array_equal(x, y[0])
-    jax.tree.map(same, draw(ring, KEY), batched)
+@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
+def test_native_code_does_what_xla_does_in_a_batch(axes):
+    """An exported program has no native code."""
+
+    def step(priorities, key):
+        ring = holding(priorities, 3000)
+        first = ring.sample(key, 50)
+        ring = ring_prioritize(ring, first.ids, first.items % 3 * 50)
+        draw = lambda i: ring.sample_windows(jax.random.fold_in(key, i), 30, after=1)
+        return first, jax.vmap(draw)(jnp.arange(2))
+
+    both = np.random.default_rng(0).random((3, 2000), np.float32), jax.random.split(KEY, 3)
+    arguments, run = (
+        [x[0] if a is None else x for x, a in zip(both, axes)],
+        jax.jit(jax.vmap(step, axes)),
+    )
+    lowered = run.lower(*arguments)
+    assert lowered.as_text().count("custom_call @jaxstencil_") >= 8
+    close = lambda x, y: np.testing.assert_allclose(np.float32(x), np.float32(y), 1e-6)
+    jax.tree.map(
+        close, lowered.compile()(*arguments), jax.export.export(run)(*arguments).call(*arguments)
+    )
 
 
 def test_nothing_drifts_in_ten_million_updates():

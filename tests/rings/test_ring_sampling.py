@@ -5,6 +5,7 @@ import itertools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
@@ -141,6 +142,24 @@ def test_large_reads_and_their_gradient():
     assert np.array_equal(drawn.items, items[rows])
     assert np.array_equal(last, np.concatenate([items[-50:], 0 * items[:50]]))
     assert np.array_equal(np.asarray(gradient)[:, 7], np.bincount(rows, minlength=3000))
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0)])
+def test_gradients_of_a_batch_of_native_draws(axes):
+    def drawn(items, key):
+        ring = ring_extend(Ring.empty(1024, (0.0, 0.0, 0)), (items, items[::-1], np.arange(9)))
+        (weighed, _, number), *_ = ring.sample(key, 20)
+        return weighed, number
+
+    def total(*arguments):
+        weighed, number = jax.vmap(drawn, axes)(*arguments)
+        return jnp.sum(weighed * number), number
+
+    both = np.ones((2, 9), np.float32), KEYS[:2]
+    arguments = [x[0] if axis is None else x for x, axis in zip(both, axes)]
+    gradient, number = jax.jit(jax.grad(total, has_aux=True))(*arguments)
+    expected = np.array([np.bincount(row, minlength=9) for row in number]) * np.arange(9)
+    assert np.array_equal(gradient, expected.sum(0) if axes[0] is None else expected)
 
 
 def test_a_new_ends_function_compiles_nothing(caplog):

@@ -14,26 +14,28 @@ from llvmlite import ir
 
 from jaxstencil.lowering.llvm import native
 from jaxstencil.lowering.llvm.builder import I1, I32, I64, Code, Int
+from jaxstencil.lowering.llvm.mappable import Call, mappable
 
 # What one cell costs at one level, in the scalar operations that tasks are sized by.
 _WORK = 128
 
 
+@mappable
 def set_priorities(
     nodes: Any, cells: Any, priorities: Any, *, starts: tuple[int, ...], repeats: bool
-) -> list[Any]:
+) -> Call:
     width = nodes.shape[1]
 
     def emit(task: native.Task) -> None:
         code, tree = task.code, task.results[0]
         is_held = lambda cell: (cell >= 0) & (cell < starts[1] * width)
-        with code.loop(0, len(cells)) as i:
+        with code.loop(0, cells.size) as i:
             cell = (task.operands[1] + i).load_index()
             with code.when(is_held(cell), likely=True):
                 (tree + cell).store_scalar((task.operands[2] + i).load_scalar())
         for level, (below, start) in enumerate(itertools.pairwise(starts[:-1]), 1):
             last = code.variable(code.int(-1))
-            with code.loop(0, len(cells)) as i:
+            with code.loop(0, cells.size) as i:
                 cell = (task.operands[1] + i).load_index()
                 row = cell // width**level
                 with code.when(is_held(cell) & ~row.equals(last.get())):
@@ -41,12 +43,13 @@ def set_priorities(
                     (tree + (row + start * width)).store_scalar(mean)
                     last.set(row)
 
-    return native.call(emit, [nodes, cells, priorities], [nodes], tasks=1, aliases={0: 0})
+    return Call(emit, [nodes], work=cells.size * len(starts) * _WORK, in_place=1)
 
 
-def descend(nodes: Any, fractions: Any, *, starts: tuple[int, ...]) -> list[Any]:
+@mappable
+def descend(nodes: Any, fractions: Any, *, starts: tuple[int, ...]) -> Call:
     (depth, count), width = fractions.shape, nodes.shape[1]
-    tasks = native.task_count(fractions.size * _WORK, count)
+    tasks = native.task_count(work := fractions.size * _WORK, count)
 
     def emit(task: native.Task) -> None:
         code, (tree, given), (cells, probabilities) = task.code, task.operands, task.results
@@ -71,7 +74,7 @@ def descend(nodes: Any, fractions: Any, *, starts: tuple[int, ...]) -> list[Any]
             (cells + i).store_scalar(code.select(is_empty, I32(-1), code.trunc(cell.value, I32)))
 
     results = [jax.ShapeDtypeStruct((count,), dtype) for dtype in (np.int32, np.float32)]
-    return native.call(emit, [nodes, fractions], results, tasks=tasks)
+    return Call(emit, results, tasks, work)
 
 
 def _shares(code: Code, row: Any) -> Any:

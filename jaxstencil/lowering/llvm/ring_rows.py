@@ -14,6 +14,7 @@ from jaxstencil._base.unsupported import Unsupported
 from jaxstencil.lowering.llvm import native
 from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.host import CACHE_LINE
+from jaxstencil.lowering.llvm.mappable import Call, mappable
 from jaxstencil.lowering.llvm.memory import Memory
 
 # A read asks for about this many cache lines before it needs them, and for only the first few
@@ -37,11 +38,13 @@ def insert(storage: Any, rows: Any, slots: Any, *, masked: bool) -> Any:
     return native.call(emit, [storage, rows, slots], [storage], tasks=tasks, aliases={0: 0})[0]
 
 
-def read(*arrays: Any, rank: int, masked: bool) -> list[Any]:
+@mappable
+def read(*arrays: Any, rank: int, masked: bool) -> Call:
     places, leaves = arrays[:rank], arrays[rank:]
     count, sizes = places[0].size, leaves[0].shape[:rank]
     widths = [_bytes(leaf.shape[rank:], leaf.dtype) for leaf in leaves]
-    tasks = native.task_count(count * sum(max(width, CACHE_LINE) for width in widths), count)
+    work = count * sum(max(width, CACHE_LINE) for width in widths)
+    tasks = native.task_count(work, count)
     early = [_line_offsets(width)[:_LINES_OF_A_ROW] for width in widths]
     lead = max(1, _LINES_AHEAD // sum(map(len, early)))
 
@@ -71,10 +74,11 @@ def read(*arrays: Any, rank: int, masked: bool) -> list[Any]:
                         code.zero_bytes((target + row * width).pointer, width)
 
     results = [jax.ShapeDtypeStruct(places[0].shape + x.shape[rank:], x.dtype) for x in leaves]
-    return native.call(emit, arrays, results, tasks=tasks)
+    return Call(emit, results, tasks, work)
 
 
-def zeros(zero: Any, *, shape: tuple[int, ...]) -> list[Any]:
+@mappable
+def zeros(zero: Any, *, shape: tuple[int, ...]) -> Call:
     """In huge pages, as every native result is. Random reads then wait for fewer translations."""
     size = _bytes(shape, zero.dtype)
     tasks = native.task_count(size, size)
@@ -83,13 +87,13 @@ def zeros(zero: Any, *, shape: tuple[int, ...]) -> list[Any]:
         start, stop = task.share(size, tasks)
         task.code.zero_bytes((task.results[0].viewed_as("u1") + start).pointer, stop - start)
 
-    return native.call(emit, [], [jax.ShapeDtypeStruct(shape, zero.dtype)], tasks=tasks)
+    return Call(emit, [jax.ShapeDtypeStruct(shape, zero.dtype)], tasks, size)
 
 
-def pass_through(*arrays: Any) -> list[Any]:
+@mappable
+def pass_through(*arrays: Any) -> Call:
     """A call that XLA cannot see into, and that leaves each array where it is."""
-    aliases = {i: i for i in range(len(arrays))}
-    return native.call(lambda task: None, arrays, arrays, tasks=1, aliases=aliases)
+    return Call(lambda task: None, arrays, in_place=len(arrays))
 
 
 def _line_offsets(width: int) -> list[int]:
