@@ -24,13 +24,13 @@ _fence_p = core.Primitive("ring_fence")
 _fence_p.multiple_results = True
 
 
-def fence(position: Any, values: Sequence[Any], backend: str = "xla") -> tuple[Any, list[Any]]:
+def fence(position: Any, values: Sequence[Any], is_large: bool = False) -> tuple[Any, list[Any]]:
     """Both unchanged, with `position` ready only once `values` are.
 
     `position` is an integer array that never holds the largest value of its dtype. On the CPU,
-    XLA's fence copies the values, and that of native code does not.
+    XLA's fence copies the values, so large ones get a native fence, which does not.
     """
-    position, *fenced = _fence_p.bind(position, *values, needed=True, backend=backend)
+    position, *fenced = _fence_p.bind(position, *values, needed=True, is_large=is_large)
     return position, fenced
 
 
@@ -68,13 +68,13 @@ def _branch(position: Any, *values: Any) -> Any:
 _opaque = Shortcut("ring_order", _branch, "ring_rows", "pass_through")
 
 
-def _lower(ctx: Any, *operands: Any, needed: bool, backend: str, on_cpu: bool = False) -> Any:
+def _lower(ctx: Any, *operands: Any, needed: bool, is_large: bool, on_cpu: bool = False) -> Any:
     if not needed or ctx.avals_in[0].size == 0:
         return operands
     rule: Any = _barrier
     if on_cpu and not compat.is_partitioned_by_xla(ctx):
         has_keys = any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in ctx.avals_in)
-        rule = functools.partial(_opaque, backend="xla" if has_keys else backend)
+        rule = functools.partial(_opaque, backend="auto" if is_large and not has_keys else "xla")
     local = ctx.replace(avals_in=[meshes.unvarying(aval) for aval in ctx.avals_in])
     return mlir.lower_fun(rule, multiple_results=True)(local, *operands)
 

@@ -136,6 +136,13 @@ def test_the_default_is_the_largest_so_far():
     assert ring_insert(ring, 0).priorities().tolist() == [0.125, 0, 0, 0.5]
 
 
+def test_the_largest_of_more_changes_than_can_wait():
+    buffer = RingBuffer(4, prioritized=True)
+    buffer.extend([0, 1, 2, 3])
+    buffer.prioritize(np.arange(10_000) % 4, [7] + [2] * 9999), buffer.append(4)
+    assert buffer.priorities().tolist() == [2, 2, 2, 7]
+
+
 def test_an_id_that_names_no_item_is_dropped():
     ring = ring_prioritize(
         holding([1, 1, 1, 1, 1, 1]), [-1, 0, 1, 6, 2**31 - 1, 3, 3], range(3, 10)

@@ -53,7 +53,7 @@ def assert_goes_on(restored):
 
 class PublicNamesOnly(pickle.Unpickler):
     def find_class(self, module, name):
-        assert (module, name) in [("jaxstencil", "Ring"), ("jaxstencil", "RingBuffer")]
+        assert module == "jaxstencil" and name in ("PriorityRing", "Ring", "RingBuffer")
         return super().find_class(module, name)
 
 

@@ -10,6 +10,7 @@ import pytest
 from flax import serialization
 
 from jaxstencil import PriorityRing, Ring, RingBuffer, ring_extend, ring_insert, ring_prioritize
+from tests.rings.test_ring_stored import PublicNamesOnly
 
 STORED = pathlib.Path(__file__).parent / "stored" / "v1_priorities"
 # The capacity, the shape of an item's leaves, and how many items were inserted.
@@ -60,12 +61,6 @@ def assert_goes_on(restored):
         assert set(batch.ids) == set(batch.items["id"]) == set(items["id"][expected > 0])
         shares = expected[batch.indices] / expected.sum()
         np.testing.assert_allclose(batch.probabilities, shares, 1e-6)
-
-
-class PublicNamesOnly(pickle.Unpickler):
-    def find_class(self, module, name):
-        assert (module, name) in [("jaxstencil", "PriorityRing"), ("jaxstencil", "RingBuffer")]
-        return super().find_class(module, name)
 
 
 @pytest.mark.parametrize("make", [rings, buffers])

@@ -97,9 +97,8 @@ def backend_for_tree(table: Table) -> str:
     return "auto" if table.cells >= _LEAST_CELLS else "xla"
 
 
-def backend_for_fence(storage: Any, results: Any) -> str:
-    is_large = _bytes(storage) >= _LEAST_BYTES and _bytes(results) >= _LEAST_FENCED_BYTES
-    return "auto" if is_large else "xla"
+def is_large_read(storage: Any, results: Any) -> bool:
+    return _bytes(storage) >= _LEAST_BYTES and _bytes(results) >= _LEAST_FENCED_BYTES
 
 
 def read(storage: Any, places: Index, masked: bool, backend: str) -> Any:

@@ -125,8 +125,8 @@ class AnyRing:
         if not compat.is_of_current_trace(self._state.counter):
             return result
         leaves, tree = jax.tree.flatten(result)
-        backend = cells.backend_for_fence(self._state.storage, leaves)
-        count, leaves = fence(self._state.counter, leaves, backend)
+        is_large = cells.is_large_read(self._state.storage, leaves)
+        count, leaves = fence(self._state.counter, leaves, is_large)
         self._state = self._state._replace(counter=count)
         if hasattr(self, "_redo_write"):
             self._redo_write(self._state)

@@ -51,7 +51,7 @@ class Journal:
         self._record(ids.ravel(), priorities.repeat(1 if priorities.ndim else ids.size))
         # Whether it counts depends on whether its item is still held, which the ring works out.
         if ids.size and greatest(priorities) > self._largest:
-            self._largest = float(self._apply())
+            self._apply()
 
     def clear(self) -> None:
         """The serials go on, so that no earlier id comes to name a later item."""
@@ -82,12 +82,11 @@ class Journal:
             self._ids[start : start + n], self._values[start : start + n] = ids[:n], values[:n]
             self._filled, ids, values = start + n, ids[n:], values[n:]
 
-    def _apply(self) -> Any:
-        """Gives the largest priority so far."""
+    def _apply(self) -> None:
         with context.as_at_top_level():
             held = _applied(self.nodes, self._packet(_ROOM), self._table)
         self.nodes, self._filled = held.nodes, 0
-        return held.largest
+        self._largest = float(held.largest)
 
     def _packet(self, room: int) -> np.ndarray:
         """The changes and the ring's numbers as one array of words, since each array has a cost."""

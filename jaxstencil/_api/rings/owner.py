@@ -120,9 +120,7 @@ class Owner:
 
     def _send(self) -> None:
         stage = self.stage
-        slots = (np.arange(self._sent, self._sent + stage.rows) % self.table.capacity).astype(
-            np.int32
-        )
+        slots = ((self._sent + np.arange(stage.rows)) % self.table.capacity).astype(np.int32)
         slots[stage.filled :] = SKIP
         with context.as_at_top_level(self._has_x64):
             self.storage, self._count = _extended(

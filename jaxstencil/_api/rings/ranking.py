@@ -100,11 +100,8 @@ class Ranking:
         serials, *streams = table.split(jnp.maximum(ids, 0))
         limit, serials = np.uint32(period(table)), serials.astype(np.uint32)
         times = counting.wrap(serials + (limit - self._oldest(table, count)), period(table))
-        is_held = (
-            (ids >= 0)
-            & (serials < limit)
-            & (times < counting.size(count, table.capacity).astype(np.uint32))
-        )
+        size = counting.size(count, table.capacity).astype(np.uint32)
+        is_held = (ids >= 0) & (serials < limit) & (times < size)
         return (jnp.where(is_held, times.astype(np.int32), 0), *streams), is_held
 
     def ids(self, table: Table, count: Any, index: Index) -> Any:

@@ -82,7 +82,7 @@ def checked_ids(ids: Any) -> Any:
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"ids must be the integers in a sample's `ids`, got {ids.dtype}.")
     if ids.dtype == np.int32:
-        return ids
+        return ids.copy() if isinstance(ids, np.ndarray) else ids  # The caller may change its own.
     # A wider one would wrap around, and name an item.
     narrow = ids.astype(np.int32)
     return jnp.where(narrow.astype(ids.dtype) == ids, narrow, -1)
