@@ -107,8 +107,9 @@ def _descend(nodes: Any, fractions: Any, *, starts: Starts) -> list[Any]:
         # The first that is positive has exactly nothing before it, so one always passes.
         is_passed = (rows > 0) & (_shifted(sums, 1) <= fraction[:, None] * sums[:, -1:])
         cells = cells * WIDTH + jnp.where(is_passed, lanes, 0).max(axis=1)
-    top = _means(nodes[-1:])
-    shares = _get(nodes, cells // WIDTH, cells % WIDTH) / jnp.where(top > 0, top, 1)
+    top, own = _means(nodes[-1:]), _get(nodes, cells // WIDTH, cells % WIDTH)
+    # XLA may multiply by the reciprocal of a divisor that all share, and that can underflow.
+    shares = own / jnp.where(own > 0, top, 1)
     return [jnp.where(top > 0, cells, SKIP), shares * _SHARE ** (len(starts) - 1)]
 
 

@@ -122,8 +122,9 @@ def test_nothing_drifts_in_ten_million_updates():
 
 @pytest.mark.parametrize("scale", [1e38, 1e-30])
 def test_extreme_priorities(scale):
-    batch = holding(scale * np.array([3, 0, 3, 2])).sample(KEY, 1000)
-    np.testing.assert_allclose(batch.probabilities, np.array([3, 0, 3, 2])[batch.items] / 8, 1e-6)
+    weights = np.tile([3, 0, 3, 2], 4)
+    batch = holding(scale * weights, 16).sample(KEY, 1000)
+    np.testing.assert_allclose(batch.probabilities, weights[batch.items] / 32, 1e-6)
 
 
 def test_a_positive_priority_is_never_lost():
