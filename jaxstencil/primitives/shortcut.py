@@ -17,12 +17,9 @@ from jax.sharding import get_abstract_mesh
 
 from jaxstencil._base import compat, meshes
 from jaxstencil._ir import jaxprs
+from jaxstencil._ir.mapped import Mapped, over_batch
 from jaxstencil.lowering import built_in, registry
 from jaxstencil.primitives.batch_axes import mapped_first
-
-Function = Callable[..., Sequence[Any]]
-# For each `vmap`, from the innermost out, which operands have its axis in front.
-Mapped = tuple[tuple[bool, ...], ...]
 
 
 class Shortcut:
@@ -31,17 +28,14 @@ class Shortcut:
     Batching only records an axis. `fun` is mapped when it is lowered, and `rule` is told of it.
     """
 
-    def __init__(self, name: str, fun: Function, module: str, rule: str):
-        self.in_jax = functools.partial(_over_batch, fun)
+    def __init__(self, name: str, fun: Callable[..., Sequence[Any]], module: str, rule: str):
+        self.in_jax = functools.partial(over_batch, fun)
         self.primitive = registry.define_primitive(name)
         self.primitive.def_abstract_eval(self._abstract_eval)
         batching.fancy_primitive_batchers[self.primitive] = self._batch
-        native = lambda *arrays, **params: self._native(
-            built_in.from_llvm(module, rule), *arrays, **params
-        )
         registry.spread_with(self.primitive, registry.without_varying_axes)
         registry.register_lowering(self.primitive, "xla", self.in_jax)
-        registry.register_lowering(self.primitive, "llvm", native, platforms="cpu")
+        built_in.register_llvm(self.primitive, module, rule)
 
     def __call__(self, *arrays: Any, backend: str, mapped: Mapped = (), **params: Any) -> Any:
         own = [jax.typeof(x).sharding.mesh for x in arrays]
@@ -49,9 +43,6 @@ class Shortcut:
             return self.in_jax(*arrays, mapped=mapped, **params)
         operands = meshes.vary_together(arrays)
         return self.primitive.bind(*operands, backend=backend, mapped=mapped, **params)
-
-    def _native(self, rule: Function, *arrays: Any, **params: Any) -> Sequence[Any]:
-        return rule(*arrays, **params)
 
     def _abstract_eval(self, *avals: Any, backend: str, **params: Any) -> list[Any]:
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
@@ -79,22 +70,7 @@ class Shortcut:
         return results, [0 if any(flags) else None] * len(results)
 
 
-class _Kernel(Shortcut):
-    """The compiler takes the batch as more axes of its grid."""
-
-    def _native(self, rule: Function, *arrays: Any, **params: Any) -> Sequence[Any]:
-        jaxpr = compat.make_jaxpr(functools.partial(self.in_jax, **params), *arrays)
-        return rule(*arrays, jaxpr=jaxpr)
-
-
-def _over_batch(fun: Function, *arrays: Any, mapped: Mapped, **params: Any) -> Sequence[Any]:
-    fun = functools.partial(fun, **params)
-    for flags in mapped:
-        fun = jax.vmap(fun, tuple(0 if flag else None for flag in flags))
-    return fun(*arrays)
-
-
-_kernel = _Kernel(
+_kernel = Shortcut(
     "ring_draw", lambda *arrays, jaxpr: jaxprs.call(jaxpr, *arrays), "lifted", "lower_small_call"
 )
 

@@ -38,7 +38,7 @@ def ring_insert(
         return _insert(ring, item, priority, items.as_mask(mask, ()), False, donate, backend)
     # A Python loop of inserts takes this path, where each line costs a few percent.
     layout = getattr(ring, "_layout", None)
-    is_usual = layout is not None and priority is None and donate and backend == "auto"
+    is_usual = priority is None and donate and backend == "auto"
     if layout is None or not is_usual or not context.may_consume():
         return _insert(ring, item, priority, None, False, donate, backend)
     try:
@@ -75,7 +75,7 @@ def ring_extend(
     donate: bool = True,
     backend: str = "auto",
 ) -> R:
-    """`ring` after _inserting, in order, the items stacked along the leading axis of each leaf.
+    """`ring` after inserting, in order, the items stacked along the leading axis of each leaf.
 
     `mask` has one bool per item. Of more items than fit, the newest are kept. An eager call updates
     in place and consumes `ring`, unless `donate` is false.

@@ -105,9 +105,7 @@ def storage_types(capacity: Any, example: Any) -> Any:
 def partial_leaves(layout: Layout, item: Any, shape: tuple[int, ...]) -> list[Any]:
     """Leaves for an index of that shape, each stacked or single. None where `item` has none."""
     paths = _paths(layout.tree)
-    is_leaf = lambda path, _: _path(path) in paths
-    found = jax.tree.leaves_with_path(item, is_leaf, is_leaf_takes_path=True)
-    given = {_path(path): value for path, value in found if value is not None}
+    given = {path: value for path, value in _by_path(item, paths).items() if value is not None}
     if not given or not given.keys() <= set(paths):
         faults = [f"item{path} is unexpected" for path in given if path and path not in paths]
         raise ValueError(
@@ -132,9 +130,7 @@ def split(tree: Any, item: Any, name: str) -> list[Any]:
         return tree.flatten_up_to(item)
     except (TypeError, ValueError):
         expected = _paths(tree)
-        is_leaf = lambda path, _: _path(path) in expected
-        found = jax.tree.leaves_with_path(item, is_leaf, is_leaf_takes_path=True)
-        got = [_path(path) for path, _ in found]
+        got = _by_path(item, expected)
         faults = [f"{name}{path} is missing" for path in expected if path not in got]
         faults += [f"{name}{path} is unexpected" for path in got if path and path not in expected]
         detail = ", ".join(faults) or f"got {jax.tree.structure(item)}"
@@ -200,6 +196,13 @@ def _cast(array: Any, dtype: Any, leaf: object, copy: bool) -> Any:
                     "Make the ring from an example of a wider dtype."
                 )
     return array.astype(dtype)
+
+
+def _by_path(item: Any, paths: list[str]) -> dict[str, Any]:
+    """Its leaves, of which whatever stands at one of `paths` is one."""
+    is_leaf = lambda path, _: _path(path) in paths
+    found = jax.tree.leaves_with_path(item, is_leaf, is_leaf_takes_path=True)
+    return {_path(path): value for path, value in found}
 
 
 def _path(path: Any) -> str:

@@ -20,6 +20,7 @@ from jaxstencil._api.rings.cells import Index, Table
 from jaxstencil._api.rings.items import Layout
 from jaxstencil._base import compat, meshes
 from jaxstencil._ir import graph
+from jaxstencil._ir.jaxprs import Jaxpr
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,19 +72,17 @@ def trace(ends: Callable[[Any], Any] | None, storage: Any, streams: bool) -> Pre
             f"ends must be a function of one item, such as lambda item: item['done']; got {ends!r}."
         )
     layout = Layout.of_storage(storage, len(Table.of(storage, streams).shape))
-    if not (type(ends) is types.FunctionType and compat.is_top_level()):
-        return _trace(ends, layout.example())[0]
-    known, case = _traced.setdefault(ends, {}), (layout, jax.config.jax_enable_x64)
-    if case not in known:
-        traced, has_arrays = _trace(ends, layout.example())
-        if has_arrays:
-            return traced
+    can_be_kept = type(ends) is types.FunctionType and compat.is_top_level()
+    known = _traced.setdefault(ends, {}) if can_be_kept else {}
+    if (case := (layout, jax.config.jax_enable_x64)) in known:
+        return known[case]
+    traced = _predicate(jaxpr := _checked_jaxpr(ends, layout.example()))
+    if not jaxpr.consts:  # An array that it closes over may change.
         known[case] = traced
-    return known[case]
+    return traced
 
 
-def _trace(ends: Callable[[Any], Any], example: Any) -> tuple[Predicate, bool]:
-    """Also whether it closes over arrays, which may change."""
+def _checked_jaxpr(ends: Callable[[Any], Any], example: Any) -> Jaxpr:
     with compat.ignoring_varying_axes():
         jaxpr = compat.make_jaxpr(ends, example)
     if [(aval.shape, aval.dtype) for aval in jaxpr.out_avals] != [((), bool)]:
@@ -92,6 +91,10 @@ def _trace(ends: Callable[[Any], Any], example: Any) -> tuple[Predicate, bool]:
             f"ends must return one bool for an item, got {got}. Compare or reduce it, as in "
             "`item['done'] != 0`, or pass streams=True if it has one for each environment."
         )
+    return jaxpr
+
+
+def _predicate(jaxpr: Jaxpr) -> Predicate:
     inputs, (output,) = graph.as_graph(jaxpr)
     needed = graph.ancestors([output])
     constants = [value for value in needed if value.step is None and value.label is None]
@@ -103,9 +106,7 @@ def _trace(ends: Callable[[Any], Any], example: Any) -> tuple[Predicate, bool]:
             params = tuple(step.eqn.params.items())
             operations.append(_Operation(step.eqn.primitive, params, arguments, value.index))
             numbers[value] = len(numbers)
-    return Predicate(list(map(_array, constants)), tuple(operations), numbers[output]), bool(
-        jaxpr.consts
-    )
+    return Predicate(list(map(_array, constants)), tuple(operations), numbers[output])
 
 
 def _array(value: graph.Value) -> Any:

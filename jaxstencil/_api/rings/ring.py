@@ -49,7 +49,8 @@ class Ring(AnyRing):
         if not context.is_eager():
             return self._after_reading(drawn)
         # The draw is harmless either way, and runs while this is checked.
-        sampling.check_enough(self._known_size() * Table.of(storage, streams).width, n, replace)
+        width = 1 if replace else Table.of(storage, streams).width
+        sampling.check_enough(self._known_size() * width, n, replace)
         return drawn
 
     def sample_windows(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -182,6 +182,12 @@ class Code(ir.IRBuilder):
         return self.shuffle_vector(
             first, second, ir.VectorType(I32, len(picks))(list(map(int, picks)))
         )
+
+    def fold_lanes(self, combine: Callable[[Any, Any], Any], vector: Any) -> Any:
+        """A vector of one lane, from combining the two halves again and again."""
+        while (half := vector.type.count // 2) > 0:
+            vector = combine(*(self.shuffle(vector, vector, range(k, k + half)) for k in (0, half)))
+        return vector
 
     def lane_numbers(self, lanes: Any) -> Int:
         return Int(self, ir.VectorType(I64, lanes)(list(range(lanes))))

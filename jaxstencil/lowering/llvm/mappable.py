@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxstencil._ir.mapped import Mapped
 from jaxstencil.lowering.llvm import native
 from jaxstencil.lowering.llvm.builder import Int
 from jaxstencil.lowering.llvm.memory import Memory
@@ -34,7 +35,7 @@ def mappable(describe: Callable[..., Call]) -> Callable[..., list[Any]]:
     """`describe(*types, **params)` becomes the rule of a `Shortcut`."""
 
     @functools.wraps(describe)
-    def rule(*arrays: Any, mapped: Sequence[Sequence[bool]], **params: Any) -> list[Any]:
+    def rule(*arrays: Any, mapped: Mapped, **params: Any) -> list[Any]:
         ranks = [sum(flags[i] for flags in mapped) for i in range(len(arrays))]
         types = [jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x, rank in zip(arrays, ranks)]
         call = describe(*types, **params)
@@ -45,7 +46,7 @@ def mappable(describe: Callable[..., Call]) -> Callable[..., list[Any]]:
             for i in range(in_place):
                 if not flags[i]:
                     operands[i] = _repeated(operands[i], size, types[i].ndim)
-            flags = [flag or i < in_place for i, flag in enumerate(flags)]
+            flags = tuple(flag or i < in_place for i, flag in enumerate(flags))
             call = _for_each(call, size, [x if flag else None for x, flag in zip(types, flags)])
             types = [_stacked(x, size) if flag else x for x, flag in zip(types, flags)]
         aliases = {i: i for i in range(in_place)}

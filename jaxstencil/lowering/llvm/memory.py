@@ -112,10 +112,8 @@ class Memory:
 
     def add_lanes(self, vector: Any) -> None:
         """Add every lane of a vector to the one element here."""
-        while (half := vector.type.count // 2) > 0:
-            halves = (self.code.shuffle(vector, vector, range(k, k + half)) for k in (0, half))
-            vector = self.combined("add", *halves)
-        self.store(self.combined("add", self.load(1), vector))
+        total = self.code.fold_lanes(lambda x, y: self.combined("add", x, y), vector)
+        self.store(self.combined("add", self.load(1), total))
 
     def _address(self, offset: Int) -> Any:
         address = self.code.gep(self.pointer, [offset.value], source_etype=stored_type(self.dtype))

@@ -82,10 +82,7 @@ def _shares(code: Code, row: Any) -> Any:
 
 
 def _mean(code: Code, row: Any) -> Any:
-    row = _shares(code, row)
-    while (half := row.type.count // 2) > 0:
-        row = code.fadd(*(code.shuffle(row, row, range(k, k + half)) for k in (0, half)))
-    return code.extract_element(row, I32(0))
+    return code.extract_element(code.fold_lanes(code.fadd, _shares(code, row)), I32(0))
 
 
 def _choice(code: Code, row: Any, fraction: Any) -> Int:
