@@ -88,9 +88,7 @@ def _reduce_row(
     rest = (row + last).load(
         lanes, code.lanes_between(None, stop - last, lanes), otherwise=identity
     )
-    total = merge(totals.get(), widened(rest))
-    while (half := total.type.count // 2) > 0:
-        total = merge(*(code.shuffle(total, total, range(k, k + half)) for k in (0, half)))
+    total = code.fold_lanes(merge, merge(totals.get(), widened(rest)))
     for part in range(1 + is_wide):
         total = merge(total, widened((target + part).load(1)))
     if not is_wide:
