@@ -37,6 +37,11 @@ class KernelView:
         """For each result, the axes of the box over which its cells' values are summed."""
         return self._kernel.summed_axes
 
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        """What the rule returns: the axes of the box that are not summed, then those of a value."""
+        return self._kernel.results
+
     def at(self, cell: Any, *arrays: Any) -> list[Any]:
         """Each result's value at one cell, given as an index for each axis, which may be traced."""
         kernel = self._kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,8 @@ Rule = Callable[..., Any]
 
 # `rule(scalarizer, step, *arrays, **params)` gives an array of nodes, or a list of them.
 UNROLLED: dict[str, Rule] = {}
-# For each code generator, which fills its own table as it is imported.
-OPS: dict[str, dict[str, Rule]] = {"llvm": {}, "triton": {}}
+# For each code generator, which fills its own table as it is imported. That of "xla" gives JAX.
+OPS: dict[str, dict[str, Rule]] = collections.defaultdict(dict)
 DECOMPOSITIONS: dict[str, Rule] = {}
 # Decompositions that give way to any rule of a user's, who may have written one before there was.
 STAND_INS: dict[str, Rule] = {}
@@ -31,6 +32,13 @@ def add_op(generator: str, primitive: core.Primitive, rule: Rule) -> None:
 
 def add_decomposition(primitive: core.Primitive, fun: Rule) -> None:
     _add(DECOMPOSITIONS, primitive, fun, "a decomposition")
+
+
+def no_rule_for(name: str) -> str:
+    return (
+        f"it has no rule for the primitive `{name}` (see register_op and register_decomposition "
+        "in jaxstencil.extend)"
+    )
 
 
 def _is_unrolled(name: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from jax.extend import core
 
 from jaxstencil._base.unsupported import Unavailable
-from jaxstencil.lowering.registry import register_lowering
+from jaxstencil.lowering.registry import inherit, register_lowering
 
 
 def register_xla(primitive: core.Primitive, module: str, name: str = "lower") -> None:
@@ -45,3 +45,15 @@ def register_triton(primitive: core.Primitive, module: str, name: str = "lower")
     compiled, interpreted = (functools.partial(rule, interpret=flag) for flag in (False, True))
     register_lowering(primitive, "triton", compiled, platforms="cuda")
     register_lowering(primitive, "triton_interpreter", interpreted)
+
+
+def register_stages(primitive: core.Primitive, stencil_p: core.Primitive, name: str) -> None:
+    """An added back end runs it as stencils, through the function `name` of `lifted`."""
+
+    def rule(backend: str, stencil_rule: Any, *arrays: Any, **params: Any) -> Any:
+        lifted = importlib.import_module("jaxstencil.lowering.lifted")
+        return getattr(lifted, name)(
+            lifted.stage_by_stage(backend, stencil_rule), *arrays, **params
+        )
+
+    inherit(primitive, stencil_p, rule)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Value
 from jaxstencil._ir.loop import Loop
 from jaxstencil._ir.pipeline import Pipeline
-from jaxstencil.lowering import registry
+from jaxstencil.lowering import registry, stages
 from jaxstencil.lowering.storage import on_stored
 from jaxstencil.lowering.surround import RunGrid, run_fused, typed
 from jaxstencil.lowering.xla import steps as one_by_one
@@ -34,6 +35,20 @@ class Generator:
 
     def options(self) -> Options:
         return Options.automatic(self.name) if registry.has_fallback() else Options(self.name)
+
+
+def stage_by_stage(name: str, stencil_rule: Callable[..., Any]) -> Generator:
+    """For a back end that was added with a rule for stencils."""
+
+    def once(pipeline: Pipeline) -> Callable[[Sequence[Any]], list[Any]]:
+        count = len(pipeline.stages)
+        registry.note(f"a pass, of {count} stencil{'s' * (count > 1)}, on {pipeline.shape}")
+        return functools.partial(stages.run, pipeline, stencil_rule)
+
+    def in_time(pipeline: Pipeline, loop: Loop) -> RunGrid:
+        raise Unsupported("it has no rule for whole loops")
+
+    return Generator(name, once, in_time)
 
 
 def call(

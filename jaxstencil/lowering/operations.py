@@ -7,19 +7,27 @@ from jax.extend import core
 import jaxstencil._compiler.scalar  # noqa: F401
 from jaxstencil._ir import tables
 from jaxstencil._ir.tables import Rule
+from jaxstencil.lowering import registry
+from jaxstencil.lowering.xla import emit
 
 
 def register_op(backend: str, jax_primitive: core.Primitive, rule: Rule) -> None:
-    """Teach a code generator an elementwise primitive, as `rule(site, *operands, **params)`."""
+    """Teach a code generator an elementwise primitive, as `rule(site, *operands, **params)`.
+
+    `backend` is "llvm", "triton", or a name that has been given to `register_lowering`.
+    """
     if backend == "llvm":
         import jaxstencil.lowering.llvm
     elif backend in ("triton", "triton_interpreter"):
         import jaxstencil.lowering.triton  # noqa: F401
-    else:
+    elif not isinstance(backend, str) or backend not in registry.added_backends():
         raise ValueError(
-            f"backend must be a code generator, one of {list(tables.OPS)}; got {backend!r}."
+            "backend must be a code generator: 'llvm', 'triton', or a name that register_lowering "
+            f"has added; got {backend!r}."
         )
-    tables.add_op(backend.removesuffix("_interpreter"), jax_primitive, rule)
+    generator = "triton" if backend == "triton_interpreter" else backend
+    tables.add_op(generator, jax_primitive, rule)
+    emit.keep_as_it_is(jax_primitive)
 
 
 def register_decomposition(jax_primitive: core.Primitive, fun: Rule) -> None:

@@ -17,12 +17,14 @@ from jax.interpreters import mlir
 
 from jaxstencil._base import compat, meshes
 from jaxstencil._base.unsupported import Unavailable, Unsupported
+from jaxstencil._ir import jaxprs
 from jaxstencil._ir.placement import backend_name
 
 Rule = Callable[..., Any]
 
 # What "auto" tries before "xla". A back end is listed only where it was measured to be no slower.
 _PREFERRED = {"cpu": ("llvm",)}
+BUILT_IN = ("xla", "llvm", "triton", "triton_interpreter")
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 INSTALL_TRITON = (
@@ -41,6 +43,7 @@ class _Lowering:
 
 
 _lowerings: dict[core.Primitive, dict[str, _Lowering]] = {}
+_heirs: dict[core.Primitive, tuple[core.Primitive, Rule]] = {}
 _spreaders: dict[core.Primitive, Rule] = {}
 _warned_of: set[str] = set()
 _notes: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("notes", default=None)
@@ -61,7 +64,8 @@ def register_lowering(
 
     `platforms` limits it to some of "cpu", "cuda", "rocm" and "tpu".
     """
-    table = _table(primitive)
+    _table(primitive)
+    table = _lowerings[primitive]
     if not isinstance(backend, str) or backend in ("", "auto"):
         raise ValueError(f"backend must be a name other than 'auto', got {backend!r}.")
     if not callable(rule):
@@ -77,6 +81,14 @@ def register_lowering(
         if not names or not set(names) <= set(_PLATFORMS):
             raise ValueError(f"platforms must be among {_PLATFORMS}, got {platforms!r}.")
     table[backend] = _Lowering(rule, names)
+
+
+def inherit(primitive: core.Primitive, source: core.Primitive, rule: Rule) -> None:
+    """A back end with a rule for `source` alone runs `primitive` as this `rule` does.
+
+    It is called as `rule(backend, source_rule, *arrays, **params)`.
+    """
+    _heirs[primitive] = source, rule
 
 
 def get_lowering(primitive: core.Primitive, backend: str) -> Rule:
@@ -97,6 +109,10 @@ def is_ours(primitive: core.Primitive) -> bool:
 
 def backends_of(primitive: core.Primitive) -> tuple[str, ...]:
     return tuple(_table(primitive))
+
+
+def added_backends() -> set[str]:
+    return {name for table in _lowerings.values() for name in table}.difference(BUILT_IN)
 
 
 def define_primitive(name: str, *, multiple_results: bool = True) -> core.Primitive:
@@ -183,7 +199,8 @@ def run(
 ) -> Choice:
     """Trace the first rule that accepts, out of those that `backend` allows."""
     table = _table(primitive)
-    preferred = [name for name in _PREFERRED.get(platform, ()) if name in table]
+    asked = _asked_for(params) if primitive in _heirs else []
+    preferred = [name for name in (*asked, *_PREFERRED.get(platform, ())) if name in table]
     is_switched_off = backend == "auto" and _is_switched_off()
     candidates = [*preferred, "xla"] if backend == "auto" else [backend]
     passed_over: dict[str, str] = {}
@@ -210,6 +227,13 @@ def run(
         finally:
             _has_fallback.reset(token)
     raise AssertionError("the last candidate either returns or raises")
+
+
+def _asked_for(params: dict[str, Any]) -> list[str]:
+    """The added back ends that the stencils of a program name."""
+    eqns = jaxprs.equations([params["jaxpr"]])
+    names = {backend_name(eqn.params["backend"]) for eqn in eqns if eqn.primitive.name == "stencil"}
+    return sorted(names.difference(BUILT_IN, ["auto"]))
 
 
 def _warn_once(backend: str, reason: Unavailable) -> None:
@@ -341,7 +365,14 @@ def _table(primitive: core.Primitive) -> dict[str, _Lowering]:
             f"primitive must be one of those in jaxstencil.extend, got {primitive!r}. To use "
             "another primitive inside kernels, call register_op or register_decomposition."
         )
-    return _lowerings[primitive]
+    if primitive not in _heirs:
+        return _lowerings[primitive]
+    own, (source, rule) = _lowerings[primitive], _heirs[primitive]
+    return own | {
+        name: _Lowering(functools.partial(rule, name, each.rule), each.platforms)
+        for name, each in _lowerings[source].items()
+        if name not in own
+    }
 
 
 def _unknown_backend(primitive: core.Primitive, backend: Any, also: tuple[str, ...]) -> str:

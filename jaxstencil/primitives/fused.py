@@ -20,6 +20,7 @@ from jaxstencil._ir import graph, jaxprs
 from jaxstencil._ir.jaxprs import Jaxpr, call, of_some, pick, place
 from jaxstencil.lowering import built_in, registry
 from jaxstencil.primitives.batch_axes import in_front
+from jaxstencil.primitives.stencil import stencil_p
 from jaxstencil.primitives.steps.primitive import keep_whole
 from jaxstencil.primitives.tangents import is_nonzero, zero_tangent
 
@@ -117,4 +118,5 @@ compat.register_dce(fused_p, _without_dead_code)
 registry.register_lowering(fused_p, "xla", lambda *arrays, jaxpr: call(jaxpr, *arrays))
 built_in.register_llvm(fused_p, "lifted", "lower_call")
 built_in.register_triton(fused_p, "lifted", "lower_call")
+built_in.register_stages(fused_p, stencil_p, "call")
 registry.spread_with(fused_p, registry.without_varying_axes)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxstencil._api.conformance import (
     as_strided,
     masked_while,
+    programs,
     ring_insert,
     scan_along_axis,
     stencil,
@@ -24,9 +25,10 @@ from jaxstencil.lowering import registry
 
 def all_cases() -> dict[str, Case]:
     """By `module/name`."""
+    modules = as_strided, masked_while, programs, ring_insert, scan_along_axis, stencil, sweep
     return {
         f"{module.__name__.rpartition('.')[2]}/{case.name}": case
-        for module in (as_strided, masked_while, ring_insert, scan_along_axis, stencil, sweep)
+        for module in modules
         for case in module.CASES
     }
 

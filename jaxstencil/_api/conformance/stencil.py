@@ -71,6 +71,15 @@ def _weighted(a: Any, weights: Any) -> Any:
     return (a[-3:4, -3:4] * weights).sum()
 
 
+def _graded(a: Any, curve: Any) -> Any:
+    """An index from data, into a table that is too large to unroll."""
+    return curve[(a[1] * 200).astype(int)] * a[-1].astype(np.float16)
+
+
+def _noisy(a: Any) -> Any:
+    return a[1] * 1j + jax.random.uniform(jax.random.fold_in(jax.random.key(0), *a.position))
+
+
 def _pullback(fun: Callable[..., Any]) -> Callable[..., Any]:
     """The last argument is the cotangent."""
     return lambda *arrays: jax.vjp(fun, *arrays[:-1])[1](arrays[-1])
@@ -100,6 +109,8 @@ CASES = [
     _case("NaN stays local", lambda a: a[-1:2].mean(), _WITH_NAN, boundary="edge"),
     _case("median", lambda a: jnp.nanmedian(a[-1:2]), _WITH_NAN, boundary="edge"),
     _case("loop in a branch", _halvings, (300,), boundary="constant"),
+    _case("table and f16", _graded, (70,), (300,), standard_indexing="curve"),
+    _case("keys and complex", _noisy, (70,), boundary="wrap"),
     _case("f64", _nonlinear, _SMALL, (), boundary="constant", cval=0.1, x64=True),
     _case("vmap", _nonlinear, _SMALL, (3,), through=lambda f: jax.vmap(f, (None, 0))),
     _case("tangent", _nonlinear, _SMALL, (), _SMALL, (), through=_tangent, boundary="reflect"),

@@ -34,7 +34,26 @@ def _to_bf16(x: Any, *, is_any_nan: bool) -> Any:
     return lax.select(x == x, result, lax.full_like(x, np.nan)) if is_any_nan else result
 
 
-# Each code generator has the first two, since processors do.
+def _to_f16(x: Any) -> Any:
+    """To the nearest, with ties to even."""
+    word = np.uint32
+    bits, size = (lax.bitcast_convert_type(y, word) for y in (x, abs(x)))
+    # Floats near a half are as far apart as the subnormals of f16, so the sum rounds it.
+    small = lax.bitcast_convert_type(abs(x) + np.float32(0.5), word) - word(0x3F000000)
+    normal = (size - word(112 << 23) + word(0xFFF) + ((size >> 13) & 1)) >> 13
+    finite = jnp.where(size < word(113 << 23), small, jnp.minimum(normal, word(0x7C00)))
+    return (jnp.where(x == x, finite, word(0x7E00)) | ((bits >> 16) & 0x8000)).astype(np.uint16)
+
+
+def _from_f16(bits: Any) -> Any:
+    word = np.uint32
+    size, sign = bits.astype(word) & 0x7FFF, (bits.astype(word) & 0x8000) << 16
+    small = lax.bitcast_convert_type(size.astype(np.float32) * np.float32(2**-24), word)
+    large = (size << 13) + jnp.where(size < 0x7C00, word(112 << 23), word(224 << 23))
+    return lax.bitcast_convert_type(jnp.where(size < 0x400, small, large) | sign, np.float32)
+
+
+# Our code generators have the first two, since processors do.
 to_f16_p = _primitive(
     "jaxstencil_to_f16", np.uint16, lambda x: lax.bitcast_convert_type(x.astype(F16), np.uint16)
 )
@@ -42,7 +61,9 @@ from_f16_p = _primitive(
     "jaxstencil_from_f16", np.float32, lambda x: lax.bitcast_convert_type(x, F16).astype(np.float32)
 )
 _round_bf16_p = _primitive("jaxstencil_round_bf16", np.float32, _to_bf16)
-tables.STAND_INS[_round_bf16_p.name] = _to_bf16
+tables.STAND_INS.update(
+    {to_f16_p.name: _to_f16, from_f16_p.name: _from_f16, _round_bf16_p.name: _to_bf16}
+)
 
 
 def rounded(x: Any, dtype: np.dtype, *, is_any_nan: bool = True) -> Any:

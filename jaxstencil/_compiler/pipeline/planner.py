@@ -50,6 +50,12 @@ class Options:
     least_work: float = 0
     may_decline: bool = False
 
+    @property
+    def generator(self) -> str:
+        """Whose operations the stages are written in. An added back end gets them as JAX's."""
+        name = self.backend.removesuffix("_interpreter")
+        return name if self.backend in ("llvm", "triton", "triton_interpreter") else "xla"
+
     @classmethod
     def automatic(cls, backend: str) -> Options:
         """Where XLA is as fast, it is left to do the work."""
@@ -73,7 +79,7 @@ class Planner:
         """`known` values are in memory already."""
         self.options, self.known = options, known
         self.values = graph.ancestors(outputs)
-        self.lifter = Lifter(options.backend.removesuffix("_interpreter"))
+        self.lifter = Lifter(options.generator)
         self.program = self.lifter.program
         self.axes, self.costs = Axes(self.values), Costs(self.values)
         self.due = dict.fromkeys(outputs, END)

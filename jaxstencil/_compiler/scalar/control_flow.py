@@ -53,10 +53,10 @@ def _cond(
 
 def _platform_index(s: Scalarizer, step: Step, *, platforms: Any) -> Nodes:
     """Each branch has some platforms, or None if it is the default."""
-    own = "cpu" if s.backend == "llvm" else "cuda"
+    own = {"llvm": "cpu", "triton": "cuda"}.get(s.backend)
     found = [k for k, names in enumerate(platforms) if names is None or own in names]
     if not found:
-        raise Unsupported(f"it has a branch for each platform, and none for {own}")
+        raise Unsupported(f"it has a branch for each platform, and none for {own or 'any other'}")
     return s.constants(found[0], step.avals[0])
 
 
@@ -154,7 +154,7 @@ def _masked(
     s: Scalarizer, step: Step, *arrays: Nodes, flow: Flow, lanes: Lanes, backend: str
 ) -> State:
     """The lanes of a `vmap` inside the code are unrolled."""
-    if backend != "auto" and not backend.startswith(s.backend):
+    if backend != "auto" and backend.removesuffix("_interpreter") != s.backend:
         raise Unsupported(f"it holds a masked_while with backend={backend!r}")
     if math.prod(lanes.shape()) > _LONGEST_UNROLLED:
         raise Unsupported(f"it holds a vmap over a loop or branch, of shape {lanes.shape()}")

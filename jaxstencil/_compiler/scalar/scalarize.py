@@ -154,10 +154,7 @@ class Scalarizer:
             return self.jaxpr(jaxpr, arrays)
         if (expansion := compat.expansion(step.eqn)) is not None:
             return self.jaxpr(_traced.__wrapped__(expansion, types, ()), arrays)
-        raise Unsupported(
-            f"it has no rule for the primitive `{step.eqn.primitive.name}` (see register_op and "
-            "register_decomposition in jaxstencil.extend)"
-        )
+        raise Unsupported(tables.no_rule_for(step.eqn.primitive.name))
 
     def _elementwise(self, step: Step, arrays: Sequence[Nodes]) -> Nodes:
         (aval, *others), shapes = step.avals, [x.shape for x in arrays]

@@ -11,16 +11,9 @@ import numpy as np
 from llvmlite import ir
 
 from jaxstencil._compiler.scalar.scalarize import Scalarizer
-from jaxstencil._ir import movement, tables
-from jaxstencil._ir.program import (
-    ACTIVE,
-    COMPARISONS,
-    Counter,
-    Node,
-    count_operations,
-    in_order,
-    in_scope,
-)
+from jaxstencil._ir import movement
+from jaxstencil._ir.emitter import Operation, SplitLoop, Walk
+from jaxstencil._ir.program import ACTIVE, COMPARISONS, Counter, Node, count_operations, in_order
 from jaxstencil.lowering.llvm.builder import Code, Int, Variable, scalar_type
 from jaxstencil.lowering.llvm.memory import Memory
 
@@ -33,7 +26,7 @@ STEADY = COMPARISONS | movement.names(
 )
 
 # A node's value in each of the vectors that are in flight.
-_Values = dict[Node, list[Any]]
+Vectors = list[Any]
 
 
 def check_size(outputs: Sequence[Node]) -> int:
@@ -74,7 +67,7 @@ class Site:
     def _checked(self, name: str, result: Any) -> Any:
         if getattr(result, "type", None) != ir.VectorType(scalar_type(self.dtype), self.lanes):
             raise TypeError(
-                f"The 'llvm' rule for {name.partition('#')[0]} returned {result!r}, where a vector "
+                f"The 'llvm' rule for {name} returned {result!r}, where a vector "
                 f"of {self.dtype} was expected."
             )
         return result
@@ -102,13 +95,14 @@ def emit(
     `address(label)` says where the array of a "look_up" begins.
     """
     counts = {} if counts is None else counts
-    emitter = _Emitter(code, lanes, [load], active, known or {}, outputs, write, counts, address)
-    values: _Values = {}
+    walk = _Emitter(
+        code, lanes, [load], active, known or {}, outputs, write, counts, address
+    ).walk()
     for index, node in enumerate(outputs):
-        emitter.run([node], values, frozenset())
+        (vectors,) = walk.values([node])
         if consume is not None:
-            consume(index, values[node][0])
-    return [values[node][0] for node in outputs]
+            consume(index, vectors[0])
+    return [vectors[0] for vectors in walk.values(outputs)]
 
 
 def emit_together(
@@ -125,11 +119,9 @@ def emit_together(
 
     The vectors go round each loop together, so that one has work while another waits for a result.
     """
-    values: _Values = {}
     counts = {} if counts is None else counts
     emitter = _Emitter(code, lanes, loads, None, known or {}, outputs, None, counts, address)
-    emitter.run(outputs, values, frozenset())
-    return [values[node] for node in outputs]
+    return emitter.walk().values(outputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,89 +132,64 @@ class _Emitter:
     active: Any
     known: Mapping[Node, Callable[[], Any]]
     outputs: Sequence[Node]
-    write: Any = None
-    counts: dict[Counter, Int] = dataclasses.field(default_factory=dict)
-    address: Any = None
+    store: Any
+    counts: dict[Counter, Int]
+    address: Any
 
-    def run(self, outputs: Sequence[Node], values: _Values, loops: frozenset[object]) -> None:
-        ops, count = tables.OPS["llvm"], len(self.loads)
-        for node in in_scope(outputs, values, loops, leaves=self.known):
-            if node in self.known:
-                values[node] = [self.known[node]()] * count
-            elif node.op == "constant":
-                values[node] = [self.code.constant(node.constant, node.dtype, self.lanes)] * count
-            elif node.op == "input":
-                values[node] = self._input(node)
-            elif node.op == "loop":
-                values[node] = self._loop(node, values, loops)
-            elif node.op == "fold":
-                values[node] = self._fold(node, values, loops)
-            elif node.op == "write":
-                values[node] = [self.write(node, *values[node.args[0]])]
-            elif node.op == "look_up":
-                table = self.address(node.args[0].params["label"])
-                values[node] = [table.gather(Int(self.code, x)) for x in values[node.args[1]]]
-            elif node.op == "result":
-                values[node] = values[node.args[0]][node.params["index"]]
-            else:
-                site = Site(
-                    self.code, node.dtype, tuple(arg.dtype for arg in node.args), self.lanes
-                )
-                rule = functools.partial(ops[node.op], site, **node.params)
-                values[node] = [
-                    site._checked(node.op, rule(*(values[arg][i] for arg in node.args)))
-                    for i in range(count)
-                ]
+    def walk(self) -> Walk:
+        return Walk("llvm", self, self._given, self.known)
 
-    def _input(self, node: Node) -> list[Any]:
+    def _given(self, node: Node) -> Vectors:
+        if node in self.known:
+            return [self.known[node]()] * len(self.loads)
         if node.params["label"] is not ACTIVE:
             return [load(node) for load in self.loads]
-        active = self.code.constant(True, bool, self.lanes) if self.active is None else self.active
-        return [active] * len(self.loads)
+        return self.constant(np.True_) if self.active is None else [self.active] * len(self.loads)
 
-    def _fold(self, node: Node, values: _Values, loops: frozenset[object]) -> list[Any]:
-        carried, counter, inner = node.params["carried"], node.params["loop"], dict(values)
-        state = [list(map(self.code.variable, values[x])) for x in node.args[: len(carried)]]
-        following = node.args[len(carried) :]
+    def constant(self, value: np.generic) -> Vectors:
+        return [self.code.constant(value, value.dtype, self.lanes)] * len(self.loads)
+
+    def apply(self, operation: Operation, operands: Sequence[Vectors]) -> Vectors:
+        site = Site(self.code, operation.dtype, operation.operand_dtypes, self.lanes)
+        results = (operation.rule(site, *(x[i] for x in operands)) for i in range(len(self.loads)))
+        return [site._checked(operation.name, result) for result in results]
+
+    def load(self, array: Any, index: Vectors) -> Vectors:
+        table = self.address(array)
+        return [table.gather(Int(self.code, x)) for x in index]
+
+    def write(self, node: Node, value: Vectors) -> Vectors:
+        return [self.store(node, *value)]
+
+    def fold(self, counter: Counter, initial: Sequence[Vectors], step: Any) -> list[Vectors]:
+        state = [list(map(self.code.variable, x)) for x in initial]
         with self.code.loop(0, counter.trips) as self.counts[counter]:
-            inner.update(zip(carried, _read(state)))
-            self.run(following, inner, loops | {counter})
-            for variables, new in zip(state, following):
-                for variable, vector in zip(variables, inner[new]):
+            for variables, new in zip(state, step(_read(state))):
+                for variable, vector in zip(variables, new):
                     variable.set(vector)
         return _read(state) or [[]]
 
-    def _loop(self, node: Node, values: _Values, loops: frozenset[object]) -> list[Any]:
-        code = self.code
-        carried, initial, test, following = node.loop_parts()
-        state = [list(map(code.variable, values[x])) for x in initial]
-        inner, loops = dict(values), loops | {node.params["loop"]}
-        frozen = self._frozen(node, values)
+    def loop(self, loop: SplitLoop) -> list[Vectors]:
+        code, frozen = self.code, self._frozen(loop)
+        state = [list(map(code.variable, x)) for x in loop.initial]
         # State that runs on could pass the test again, so a lane remembers that it has left.
-        running = [_Flags(code, self.lanes, carried) for _ in self.loads]
-        conditions = _conjuncts(test)
-        changing = [x for x in conditions if x not in values]
-        for i, flags in enumerate(running):
-            flags.clear_unless(values[x][i] for x in conditions if x in values)
+        flags = [_Flags(code, self.lanes, loop.dtypes) for _ in self.loads]
+        cleared = lambda tests: [x.clear_unless(y[i] for y in tests) for i, x in enumerate(flags)]
+        cleared(loop.fixed_tests())
         with code.forever() as leave_unless:
-            inner.update(zip(carried, _read(state)))
-            self.run(changing, inner, loops)
-            inner[test] = [
-                flags.clear_unless(inner[x][i] for x in changing) for i, flags in enumerate(running)
-            ]
-            leave_unless(code.any(functools.reduce(code.or_, inner[test])))
-            self.run(following, inner, loops)
-            for variables, old, new, is_frozen in zip(state, carried, following, frozen):
-                for variable, *choice in zip(variables, inner[test], inner[new], inner[old]):
+            running = cleared(loop.changing_tests(current := _read(state)))
+            leave_unless(code.any(functools.reduce(code.or_, running)))
+            for variables, old, new, is_frozen in zip(state, current, loop.step(), frozen):
+                for variable, *choice in zip(variables, running, new, old):
                     variable.set(code.select(*choice) if is_frozen else choice[1])
         return _read(state)
 
-    def _frozen(self, loop: Node, values: _Values) -> list[bool]:
+    def _frozen(self, loop: SplitLoop) -> list[bool]:
         """Which state a lane keeps once it has left. Keeping it costs a select on every trip."""
-        carried, _, test, following = loop.loop_parts()
-        if any(node.op not in STEADY for node in in_order([test, *following], stop=values)):
+        carried, _, test, following = loop.node.loop_parts()
+        if any(node.op not in STEADY for node in in_order([test, *following], stop=loop.before)):
             return [True] * len(carried)
-        return [(loop, index) in self._results for index in range(len(carried))]
+        return [(loop.node, index) in self._results for index in range(len(carried))]
 
     @functools.cached_property
     def _results(self) -> set[tuple[Node, int]]:
@@ -232,8 +199,8 @@ class _Emitter:
 class _Flags:
     """A flag for each lane. As bits, LLVM would pack and unpack them on every trip."""
 
-    def __init__(self, code: Code, lanes: int, beside: Sequence[Node]):
-        dtype = f"i{max([4, *(node.dtype.itemsize for node in beside)])}"
+    def __init__(self, code: Code, lanes: int, beside: Sequence[np.dtype]):
+        dtype = f"i{max([4, *(each.itemsize for each in beside)])}"
         self._code, self._zero = code, code.constant(0, dtype, lanes)
         self._words = code.variable(code.constant(-1, dtype, lanes))
 
@@ -244,10 +211,6 @@ class _Flags:
             words = self._code.and_(words, self._code.sext(mask, self._zero.type))
         self._words.set(words)
         return self._code.icmp_signed("<", words, self._zero)
-
-
-def _conjuncts(test: Node) -> list[Node]:
-    return [x for arg in test.args for x in _conjuncts(arg)] if test.op == "and" else [test]
 
 
 def _read(state: Sequence[Sequence[Variable]]) -> list[list[Any]]:

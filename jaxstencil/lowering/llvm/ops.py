@@ -14,10 +14,9 @@ import numpy as np
 from llvmlite import ir
 
 from jaxstencil._base import compat
-from jaxstencil._base.unsupported import Unsupported
 from jaxstencil._compiler.parts import half
 from jaxstencil._compiler.scalar import elementary
-from jaxstencil._ir.tables import add_op
+from jaxstencil._ir.tables import STAND_INS, add_op
 from jaxstencil.lowering.llvm import host
 from jaxstencil.lowering.llvm.builder import I1, I32, scalar_type
 from jaxstencil.lowering.llvm.emit import Site
@@ -106,19 +105,14 @@ def _result_type(site: Site) -> Any:
     return ir.VectorType(scalar_type(site.dtype), site.lanes)
 
 
-def _halves(site: Site) -> Any:
-    """Without the instructions, LLVM would call functions that this process may not have."""
+def _convert_half(primitive: Any, site: Site, x: Any) -> Any:
+    # Without the instructions, LLVM would call functions that this process may not have.
     if platform.machine() == "x86_64" and "+f16c" not in host.target().features:
-        raise Unsupported("this processor cannot convert float16")
-    return ir.VectorType(ir.HalfType(), site.lanes)
-
-
-def _to_f16(site: Site, x: Any) -> Any:
-    return site.builder.bitcast(site.builder.fptrunc(x, _halves(site)), _result_type(site))
-
-
-def _from_f16(site: Site, x: Any) -> Any:
-    return site.builder.fpext(site.builder.bitcast(x, _halves(site)), _result_type(site))
+        return site.inline(STAND_INS[primitive.name], x)
+    code, halves = site.builder, ir.VectorType(ir.HalfType(), site.lanes)
+    if primitive is half.to_f16_p:
+        return code.bitcast(code.fptrunc(x, halves), _result_type(site))
+    return code.fpext(code.bitcast(x, halves), _result_type(site))
 
 
 def _c_function(name: str, site: Site, *operands: Any) -> Any:
@@ -181,5 +175,5 @@ for _name, _rule in _RULES.items():
     if (_primitive := compat.jax_primitive(_name)) is not None:
         add_op("llvm", _primitive, _rule)
 add_op("llvm", elementary.multiply_add_p, lambda site, *xs: site.intrinsic("fmuladd", *xs))
-add_op("llvm", half.to_f16_p, _to_f16)
-add_op("llvm", half.from_f16_p, _from_f16)
+for _primitive in half.to_f16_p, half.from_f16_p:
+    add_op("llvm", _primitive, _partial(_convert_half, _primitive))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxstencil._compiler.scalar.scalarize import Scalarizer
-from jaxstencil._ir import tables
-from jaxstencil._ir.program import ACTIVE, Counter, Node, count_operations, in_scope
+from jaxstencil._ir.emitter import Loop, Operation, Walk
+from jaxstencil._ir.program import ACTIVE, Counter, Node, count_operations
 from jaxstencil.lowering.triton.memory import Memory
 from jaxstencil.lowering.triton.source import Code, Shape, Value
 
@@ -77,84 +77,58 @@ def emit(
     `write(node, value)` does a "write". `counts` is kept filled with the trip of each open fold.
     `address(label)` says where the array of a "look_up" begins.
     """
-    counts = {} if counts is None else counts
-    emitter = _Emitter(code, tuple(shape), load, active, write, counts, address)
-    values: dict[Node, Any] = {}
+
+    def given(node: Node) -> Value:
+        if node.params["label"] is not ACTIVE:
+            return load(node)
+        return code.constant(True, bool) if active is None else active
+
+    emitter = _Emitter(code, tuple(shape), write, {} if counts is None else counts, address)
+    walk = Walk("triton", emitter, given)
     for index, node in enumerate(outputs):
-        emitter.run([node], values, frozenset())
+        (value,) = walk.values([node])
         if consume is not None:
-            consume(index, values[node])
-    return [values[node] for node in outputs]
+            consume(index, value)
+    return walk.values(outputs)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Emitter:
     code: Code
     shape: Shape
-    load: Callable[[Node], Value]
-    active: Value | None
     write: Any
     counts: dict[Counter, Value]
     address: Any
 
-    def run(
-        self, outputs: Sequence[Node], values: dict[Node, Any], loops: frozenset[object]
-    ) -> None:
-        for node in in_scope(outputs, values, loops):
-            if node.op == "constant":
-                values[node] = self.code.constant(node.constant, node.dtype)
-            elif node.op == "input":
-                values[node] = self._input(node)
-            elif node.op == "loop":
-                values[node] = self._loop(node, values, loops)
-            elif node.op == "fold":
-                values[node] = self._fold(node, values, loops)
-            elif node.op == "write":
-                values[node] = self.write(node, values[node.args[0]])
-            elif node.op == "look_up":
-                table, index = node.args
-                values[node] = (self.address(table.params["label"]) + values[index]).load()
-            elif node.op == "result":
-                values[node] = values[node.args[0]][node.params["index"]]
-            else:
-                values[node] = self._operation(node, [values[arg] for arg in node.args])
+    def constant(self, value: np.generic) -> Value:
+        return self.code.constant(value, value.dtype)
 
-    def _input(self, node: Node) -> Value:
-        if node.params["label"] is not ACTIVE:
-            return self.load(node)
-        return self.code.constant(True, bool) if self.active is None else self.active
-
-    def _operation(self, node: Node, operands: Sequence[Value]) -> Value:
-        site = Site(self.code, node.dtype, tuple(arg.dtype for arg in node.args))
-        result = tables.OPS["triton"][node.op](site, *operands, **node.params)
-        if not isinstance(result, Value) or result.dtype != node.dtype:
+    def apply(self, operation: Operation, operands: Sequence[Value]) -> Value:
+        name, dtype = operation.name, operation.dtype
+        result = operation.rule(Site(self.code, dtype, operation.operand_dtypes), *operands)
+        if not isinstance(result, Value) or result.dtype != dtype:
             got = f"a value of type {result.dtype}" if isinstance(result, Value) else repr(result)
             raise TypeError(
-                f"The 'triton' rule for {node.op.partition('#')[0]} returned {got}, where a value "
-                f"of type {node.dtype} was expected."
+                f"The 'triton' rule for {name} returned {got}, where a value of type {dtype} "
+                "was expected."
             )
         return result
 
-    def _fold(self, node: Node, values: dict[Node, Any], loops: frozenset[object]) -> list[Value]:
-        carried, counter, inner = node.params["carried"], node.params["loop"], dict(values)
-        state = [self.code.variable(values[x], self.shape) for x in node.args[: len(carried)]]
-        following = node.args[len(carried) :]
-        with self.code.loop(0, counter.trips) as self.counts[counter]:
-            inner.update((x, variable.get()) for x, variable in zip(carried, state))
-            self.run(following, inner, loops | {counter})
-            for variable, new in zip(state, following):
-                variable.set(inner[new])
+    def load(self, array: Any, index: Value) -> Value:
+        return (self.address(array) + index).load()
+
+    def loop(self, loop: Loop) -> list[Value]:
+        state = [self.code.variable(x, self.shape) for x in loop.initial]
+        with self.code.forever() as leave_unless:
+            running = loop.test(current := [variable.get() for variable in state])
+            leave_unless(running.any())
+            for variable, old, new in zip(state, current, loop.step()):
+                variable.set(new.where(running, old))
         return [variable.get() for variable in state]
 
-    def _loop(self, node: Node, values: dict[Node, Any], loops: frozenset[object]) -> list[Value]:
-        carried, initial, test, following = node.loop_parts()
-        state = [self.code.variable(values[x], self.shape) for x in initial]
-        inner, loops = dict(values), loops | {node.params["loop"]}
-        with self.code.forever() as leave_unless:
-            inner.update((x, variable.get()) for x, variable in zip(carried, state))
-            self.run([test], inner, loops)
-            leave_unless(inner[test].any())
-            self.run(following, inner, loops)
-            for variable, old, new in zip(state, carried, following):
-                variable.set(inner[new].where(inner[test], inner[old]))
+    def fold(self, counter: Counter, initial: Sequence[Value], step: Any) -> list[Value]:
+        state = [self.code.variable(x, self.shape) for x in initial]
+        with self.code.loop(0, counter.trips) as self.counts[counter]:
+            for variable, new in zip(state, step([variable.get() for variable in state])):
+                variable.set(new)
         return [variable.get() for variable in state]

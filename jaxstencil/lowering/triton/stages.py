@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxstencil._base.sizes import ceil_div
-from jaxstencil._compiler.lift.arithmetic import reduced
 from jaxstencil._ir.index import Index
-from jaxstencil._ir.pipeline import Cell, Field, Parameter, Pipeline, Reading, cells_read, nodes_of
+from jaxstencil._ir.pipeline import Cell, Field, Parameter, Pipeline, cells_read, nodes_of
 from jaxstencil._ir.program import Node
+from jaxstencil.lowering.stages import read_from
 from jaxstencil.lowering.triton import cells as at
 from jaxstencil.lowering.triton import launch
 from jaxstencil.lowering.triton.emit import check_size, emit
@@ -40,7 +39,7 @@ def run(pipeline: Pipeline, interpret: bool, operands: Sequence[Any]) -> list[An
     made: dict[Field, Any] = {}
     for fields in launches(pipeline):
         made.update(zip(fields, _launch(pipeline, fields, operands, made, interpret)))
-    return [_reading(reading, made) for reading in pipeline.readings]
+    return [read_from(made, reading) for reading in pipeline.readings]
 
 
 def _launch(
@@ -99,18 +98,3 @@ def _launch(
         programs=ceil_div(count, size),
         interpret=interpret,
     )
-
-
-def _reading(reading: Reading, made: dict[Field, Any]) -> Any:
-    array = reading.array
-    planes = [
-        made[field][
-            tuple(slice(a - first, b - first) for (a, b), (first, _) in zip(array.box, field.box))
-        ]
-        for field in array.fields.values()
-    ]
-    dims = [array.dimension(axis) for axis in range(len(array.box))]
-    channels = [size for dim, size in enumerate(array.shape) if dim not in dims]
-    stacked = jnp.stack(planes).reshape(*channels, *planes[0].shape)
-    whole = jnp.moveaxis(stacked, range(len(channels), stacked.ndim), dims)
-    return whole if reading.op is None else reduced(reading.op, whole, reading.axes)

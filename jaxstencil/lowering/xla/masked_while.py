@@ -34,11 +34,11 @@ def lower(*arrays: Any, flow: Flow, lanes: Lanes) -> list[Any]:
 def _all_lanes(flow: Flow, lanes: Lanes, arrays: Sequence[Any]) -> list[Any]:
     if 0 in lanes.shape():
         return list(map(zeros, map(lanes.aval, flow.results, lanes.results)))
-    one_lane = functools.partial(_one_lane, flow)
+    lane = functools.partial(one_lane, flow)
     if not flow.steering(lanes.operands):
-        results = lanes.map(one_lane, lanes.operands)(*arrays)
+        results = lanes.map(lane, lanes.operands)(*arrays)
     elif _calls_out(flow):
-        results = _in_turn(one_lane, arrays, lanes, outermost_first(lanes.all))
+        results = _in_turn(lane, arrays, lanes, outermost_first(lanes.all))
     elif isinstance(flow, Switch):
         return _switch(flow, lanes, *arrays)
     elif isinstance(flow, Rewind):
@@ -49,12 +49,12 @@ def _all_lanes(flow: Flow, lanes: Lanes, arrays: Sequence[Any]) -> list[Any]:
     return [lanes.summed(x, lanes.all, axes) for x, axes in zip(results, lanes.results)]
 
 
-def _one_lane(flow: Flow, control: Any, *arrays: Any) -> list[Any]:
+def one_lane(flow: Flow, control: Any, *arrays: Any, way: Any = rewind.rewind) -> list[Any]:
     if isinstance(flow, Switch):
         branches = [functools.partial(_call, branch) for branch in flow.jaxprs]
         return lax.switch(control, branches, *arrays)
     if isinstance(flow, Rewind):
-        return rewind.one_lane(flow, control, *arrays, call=_call)
+        return rewind.one_lane(flow, control, *arrays, way=way, call=_call)
     assert isinstance(flow, While)
     consts, state = split(arrays, len(flow.consts))
     test = lambda state: _call(flow.test, *consts, *state)[0]

@@ -22,7 +22,7 @@ from jaxstencil._ir.loop import Loop
 from jaxstencil._ir.placement import backend_name, is_sharded
 from jaxstencil.lowering import built_in, registry
 from jaxstencil.lowering.sharded import steps as sharded
-from jaxstencil.primitives.stencil import apply_kernel
+from jaxstencil.primitives.stencil import apply_kernel, stencil_p
 
 steps_p = registry.define_primitive("steps")
 
@@ -211,6 +211,7 @@ steps_p.def_effectful_abstract_eval(_abstract_eval)
 built_in.register_xla(steps_p, "steps")
 built_in.register_llvm(steps_p, "lifted", "lower_steps")
 built_in.register_triton(steps_p, "lifted", "lower_steps")
+built_in.register_stages(steps_p, stencil_p, "steps")
 
 BINDERS = sharded.Binders(apply_kernel, run_steps)
 registry.spread_with(steps_p, functools.partial(sharded.spread, BINDERS))
