@@ -8,7 +8,8 @@ import importlib.util
 import jax
 import numpy as np
 
-from tests.fuzz import loops, plain, python, rings, stencils, stepping, sweeps, views
+from examples import own_backend
+from tests.fuzz import filters, loops, plain, python, rings, stencils, stepping, sweeps, views
 from tests.fuzz.program import UNFUSED, Dice, Program, is_float
 from tests.fuzz.transformations import TRANSFORMATIONS, difference_step
 from tests.stepping.programs import random_schedule
@@ -37,11 +38,15 @@ FAMILIES = {
     "python": (python.kernel, 5, FLOATS),
     "sweep": (sweeps.sweep, 14, FLOATS * 5 + INTEGERS + NARROW),
     "line": (loops.line, 3, FLOATS),
+    "channels": (stencils.channels, 3, FLOATS),
+    "image": (filters.image, 4, FLOATS * 2 + NARROW),
+    "series": (filters.series, 2, FLOATS),
+    "replay": (rings.replay, 2, FLOATS * 2 + NARROW),
 }
 _DEPTHS = [0.52, 0.32, 0.115, 0.035, 0.01]
 _LAYERS = ["jit", "checkpoint", "fuse", "masked", "scan", "scan", *["vmap", "jvp", "grad"] * 3]
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
-_TRITON_SHARE = 0.04
+_TRITON_SHARE, _OWN_SHARE = 0.04, 0.06
 # The interpreter runs a block at a time, in Python.
 _TRITON_ELEMENTS = 3000
 # By the number of derivatives, as a share of the largest expected value, or of 1.
@@ -75,6 +80,7 @@ class Trial:
         is_small = sum(draw(dice).size for draw in program.inputs) < _TRITON_ELEMENTS
         has_triton = dice.chance(_TRITON_SHARE) and is_small and _HAS_TRITON
         backends = [name for name in program.backends if has_triton or "triton" not in name]
+        backends += [own_backend.NAME] * ("llvm" in backends and dice.chance(_OWN_SHARE))
         is_eager = program.runs_eagerly and dice.chance(0.01)
         return cls(seed, family, dtype, stack, program, list(backends), is_eager)
 

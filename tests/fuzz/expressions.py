@@ -1,5 +1,9 @@
 """Random elementwise expressions, as nested tuples that NumPy and JAX can both evaluate."""
 
+import functools
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -23,6 +27,41 @@ def _largest(xp, x, y):
     return (row - row.mean(-1, keepdims=True)).max(-1)
 
 
+def _complex(xp, x, y):
+    z = (x + 0.5j) * (1 + 1j * y)
+    return (z * z.conj() / (z * z + 2j + 90)).imag * 30 + abs(z) / 3
+
+
+def _whole(xp, x):
+    """From 0 to 7."""
+    return xp.floor(2 * x + _EDGE).astype(np.int32) & 7
+
+
+def _narrow(dtype, xp, x, y):
+    """Whole numbers this small are exact in either type, so XLA's excess precision is harmless."""
+    x16 = _whole(xp, x).astype(dtype)
+    return (x16 * x16 - x16).astype(y.dtype) / 40 + y
+
+
+def _looked_up(xp, x, y):
+    table = np.cos(np.arange(300.0)).astype(y.dtype)
+    return xp.asarray(table)[_whole(xp, x) * 41] * y
+
+
+def _draw(number):
+    return jax.random.bits(jax.random.fold_in(jax.random.key(0), number), (), np.uint32) >> 28
+
+
+@functools.cache
+def _draws():
+    return np.array(jax.vmap(_draw)(np.arange(8, dtype=np.int32)))
+
+
+def _noise(xp, x, y):
+    drawn = _draws()[_whole(xp, x)] if xp is np else jnp.vectorize(_draw)(_whole(xp, x))
+    return drawn.astype(y.dtype) / 16 + y
+
+
 FLOAT = {
     "add": lambda xp, x, y: x + y,
     "subtract": lambda xp, x, y: x - 0.7 * y,
@@ -42,6 +81,11 @@ FLOAT = {
     "floor": lambda xp, x, y: xp.floor(x + _EDGE) * 0.2 + y,
     "cond": lambda xp, x, y: _cond(xp, x > _EDGE, lambda v: v * x, lambda v: v - 1, y),
     "loop": lambda xp, x, y: _repeat(xp, lambda v: 0.3 * v * y + 0.1, x + 0 * y),
+    "complex": _complex,
+    "f16": functools.partial(_narrow, np.float16),
+    "bf16": functools.partial(_narrow, jnp.bfloat16),
+    "table": _looked_up,
+    "noise": _noise,
 }
 INTEGER = {
     "add": lambda xp, x, y: x + y,

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -190,3 +191,32 @@ def chain(dice, dtype):
 
     inputs = [values(each, dtype, -0.8, 0.8) for each in [(), (), shape]]
     return Program(f"{steps=} of {first} and {second} on {shape}", inputs, ours, expected)
+
+
+def channels(dice, dtype):
+    """A mix of the channels of two neighbours, weighed by a field that has none."""
+    grid = tuple(min(size, 90) for size in dice.shape(dice.pick(1, 2, 2)))
+    given, made, end = dice.pick(1, 2, 3, 9), dice.pick(1, 2, 3), dice.pick("first", "last")
+    taps = [tuple(dice.between(-2, 2) for _ in grid) for _ in range(3)]
+    rule, tree = dice.pick("wrap", "edge", "reflect", "constant"), expressions.random(dice, 3)
+    placed = lambda xp, x, *move: xp.moveaxis(x, *move) if end == "first" else x
+
+    def ours(backend, x, weight, mix):
+        def kernel(x, weight):
+            leaves = [x[taps[0]], x[taps[1]], weight[taps[2]]]
+            one = lambda *leaves: expressions.evaluate(jnp, tree, leaves) + leaves[0]
+            return jax.vmap(one, (0, 0, None))(*leaves) @ mix
+
+        run = jaxstencil.stencil(kernel, boundary=rule, channels=end, backend=backend)
+        return [placed(jnp, run(placed(jnp, x, -1, 0), weight), 0, -1)]
+
+    def expected(x, weight, mix):
+        def shifted(x, tap):
+            padded = np.pad(x, [(2, 2)] * len(grid) + [(0, 0)], rule)
+            return padded[tuple(slice(2 + k, 2 + k + n) for k, n in zip(tap, grid))]
+
+        leaves = list(map(shifted, [x, x, weight[..., None]], taps))
+        return [(expressions.evaluate(np, tree, leaves) + leaves[0]) @ mix]
+
+    inputs = [values(each, dtype) for each in [(*grid, given), grid, (given, made)]]
+    return Program(f"{grid=} {given=} {made=} {end=} {taps=} {rule} {tree}", inputs, ours, expected)
