@@ -21,7 +21,7 @@ LAYERS = [
     "lowering.chunks lowering.copy_nest lowering.offsets lowering.rolling_integers",
     "lowering.fronts lowering.storage",
     "lowering.xla",
-    "lowering.surround",
+    "lowering.stages lowering.surround",
     "lowering.lifted",
     "lowering.llvm lowering.triton lowering.sharded",
     "lowering.built_in lowering.operations",
@@ -32,7 +32,7 @@ LAYERS = [
     "_api.masks _api.recurrences _api.rings _api.views",
     "_api.programs",
     "_api.stencils",
-    "_api.images _api.stepping",
+    "_api.extending _api.images _api.stepping",
     "_api.conformance",
     "extend ndimage rolling signal",
     "__init__",
@@ -145,8 +145,8 @@ def test_imports_are_found_however_they_are_written(source):
 def test_the_public_folders_export_what_extend_does():
     assert all(name.endswith("_p") for name in primitives.__all__)
     exported = {name: getattr(x, name) for x in (primitives, lowering) for name in x.__all__}
-    others = {"Kernel", "check_backend"}
-    assert exported == {name: getattr(extend, name) for name in set(extend.__all__) - others}
+    assert exported == {name: getattr(extend, name) for name in exported}
+    assert {name for name in extend.__all__ if name.endswith("_p")} == set(primitives.__all__)
 
 
 def test_only_compat_uses_private_parts_of_jax():

@@ -133,5 +133,5 @@ class _Stage:
         if [(x.axis, x.stride, x.divisor) for x in moving] == [(axis, 1, 1) for axis in axes]:
             ends = lambda x: slice(*map(x.at, field.box[x.axis]))
             return array[tuple(x.offset if x.axis is None else ends(x) for x in indices)]
-        cells = dict(zip(axes, jnp.ix_(*(jnp.arange(*ends) for ends in box))))
+        cells: Any = dict(zip(axes, jnp.ix_(*(jnp.arange(*ends) for ends in box))))
         return array[tuple(x.offset if x.axis is None else x.at(cells[x.axis]) for x in indices)]

@@ -35,7 +35,7 @@ def test_native_code_passes_the_same_suite():
 
 
 def test_every_primitive_has_the_built_in_back_ends():
-    assert len(PRIMITIVES) == 6
+    assert len(PRIMITIVES) == 7
     for primitive in PRIMITIVES:
         for backend in "xla", "llvm", "triton", "triton_interpreter":
             assert callable(extend.get_lowering(primitive, backend))

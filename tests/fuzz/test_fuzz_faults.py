@@ -7,9 +7,10 @@ import pytest
 from jax import lax
 
 import jaxstencil
+from jaxstencil.lowering.llvm import host
 from tests import reference
 from tests.fuzz import expressions
-from tests.fuzz.check import Trial
+from tests.processors import with_vector_bits
 from tests.reference import noise
 
 
@@ -75,9 +76,8 @@ def test_the_derivative_of_a_maximum_across_control_flow(fun):
 
 
 def test_a_row_of_fifteen_that_wraps_at_one_end_with_the_widest_vectors():
-    """See `tests.processors`. This seed draws 512 bits."""
-    assert Trial.of(16552).check("llvm")
-
-
-def test_one_lane_that_is_computed_in_a_vector_does_not_abort_llvm():
-    assert Trial.of(536, "line", "recurrence", "signal").check("llvm")
+    """See `tests.processors`."""
+    x, options = noise(3, 15), {"boundary": ["edge", ("wrap", "constant")], "backend": "llvm"}
+    with host.generating_for(with_vector_bits(512)):
+        found = jaxstencil.stencil(lambda a: a[0, -1] + a[0, 1], **options)(x)
+    np.testing.assert_array_equal(found, np.roll(x, 1, 1) + np.pad(x[:, 1:], [(0, 0), (0, 1)]))

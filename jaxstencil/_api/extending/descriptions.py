@@ -126,7 +126,7 @@ class View:
         """Where the view begins, for each index along its first `offsets.ndim` axes. It fits."""
         found = offsets.clamped(arrays[1:], self._layout, self._source[len(self._batch) :])
         dtype = offsets.index_dtype(math.prod(self._source))
-        return jnp.broadcast_to(*found, self._batch) if found else dtype.type(self._layout.offset)
+        return jnp.broadcast_to(found[0], self._batch) if found else dtype.type(self._layout.offset)
 
     def at(self, cell: Any, *arrays: Any) -> list[Any]:
         """The element at one cell, in a list."""
@@ -287,7 +287,7 @@ _DESCRIBERS: dict[core.Primitive, Any] = {
     primitives.as_strided_p: _view,
     primitives.masked_while_p: lambda *_, flow, lanes: MaskedLoop(flow, lanes),
     primitives.ring_insert_p: lambda storage, _, slots, *, masked: Insert(
-        *_types([storage]), slots.shape, masked
+        _types([storage])[0], slots.shape, masked
     ),
     primitives.scan_along_axis_p: lambda *_, recurrence: Recurrence(recurrence),
     primitives.stencil_p: lambda *_, kernel: kernel,

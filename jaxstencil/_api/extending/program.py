@@ -31,7 +31,7 @@ class _Element(NamedTuple):
     """The label of an input. Others are `ACTIVE`, and the number of an axis of the cell."""
 
     array: int
-    index: int
+    offset: int
 
 
 class Program:
@@ -93,7 +93,7 @@ class Program:
                 return emitter.constant(np.True_)
             if not isinstance(label, _Element):
                 return cell[label]
-            return emitter.load(label.array, emitter.constant(np.int32(label.index)))
+            return emitter.load(label.array, emitter.constant(np.int32(label.offset)))
 
         walk = Walk(self._backend, _ByNumber(emitter), given)
         found = [(array, *walk.values(nodes)) for array, *nodes in self._stores]
