@@ -30,10 +30,6 @@ def test_a_kernel_shows_enough_to_run_any_stencil():
     assert not {"stencil/strided adjoint", "stencil/patches", "stencil/tangent"} & set(declined)
 
 
-def test_native_code_passes_the_same_suite():
-    assert check_backend("llvm") == {}
-
-
 def test_every_primitive_has_the_built_in_back_ends():
     assert len(PRIMITIVES) == 7
     for primitive in PRIMITIVES:

@@ -8,12 +8,16 @@ import dataclasses
 import functools
 import os
 import pathlib
+import re
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator
 
 import llvmlite.binding as llvm
 import numpy as np
 
 CACHE_LINE = 64
+_CAUTIOUS_BYTES = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,21 +59,40 @@ def cache_bytes(level: int) -> int:
 
     A virtual machine is told the size of a cache that it shares with others.
     """
-    size = _reported_bytes(level)
+    size = _reported_bytes().get(level) or _CAUTIOUS_BYTES[level]
     return size if level < 3 else min(size, max(16, 2 * cores()) << 20)
 
 
 @functools.cache
-def _reported_bytes(level: int) -> int:
-    """For the first core, or a cautious guess."""
-    for entry in pathlib.Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        with contextlib.suppress(OSError, ValueError):
-            found, kind, size = (
-                (entry / name).read_text().strip() for name in ("level", "type", "size")
-            )
-            if int(found) == level and kind != "Instruction":
-                return int(size.removesuffix("K")) * 1024
-    return {1: 32, 2: 512, 3: 8192}[level] * 1024
+def _reported_bytes() -> dict[int, int]:
+    """By level, for those that the system tells of."""
+    with contextlib.suppress(OSError, ValueError):
+        return _on_macos() if sys.platform == "darwin" else _on_linux()
+    return {}
+
+
+def _on_linux() -> dict[int, int]:
+    """For the first core. Some ARM machines list a cache without its size."""
+    read = lambda size, name: size.with_name(name).read_text().strip()
+    return {
+        int(read(size, "level")): int(read(size, "size").removesuffix("K")) << 10
+        for size in pathlib.Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        if read(size, "type") != "Instruction"
+    }
+
+
+def _on_macos() -> dict[int, int]:
+    """The plain names are for the slowest cores. Apple's share their L2, and report no L3."""
+    report = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, text=True).stdout
+    facts = {name: int(n) for name, n in re.findall(r"^hw\.(\S+): (\d+)$", report, re.MULTILINE)}
+    fact = lambda name: facts.get(f"perflevel0.{name}", facts.get(name, 0))
+    last = fact("l3cachesize")
+    sharers = 1 if last else max(1, fact("cpusperl2"))
+    return {
+        1: fact("l1dcachesize"),
+        2: fact("l2cachesize") // sharers,
+        3: last or fact("l2cachesize"),
+    }
 
 
 @functools.cache

@@ -1,0 +1,95 @@
+"""What differs between processors and systems. CI runs those marked `arm` on aarch64 too."""
+
+import platform
+import re
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+import scipy.signal
+
+import jaxstencil
+from jaxstencil._api.conformance.check import all_cases, check_case
+from jaxstencil.lowering.llvm import compiler, host, launcher
+from tests.reference import noise
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=name, marks=[pytest.mark.arm] * (k % 3 == 0))
+        for k, (name, case) in enumerate(all_cases().items())
+    ],
+)
+def test_conformance(case):
+    check_case(case, "llvm")
+
+
+def assembly(folder):
+    return "".join(path.read_text() for path in folder.glob("*.s"))
+
+
+def check_ordered(text, *, additions):
+    """x86 orders every load and store. ARM orders only those that ask, as these do."""
+    if platform.machine() == "x86_64":
+        assert len(re.findall(r"\block\b", text)) >= additions
+        return
+    assert re.search(r"\b(ldar|ldapr|ldapur)\b", text), "no wait acquires"
+    assert len(re.findall(r"\b(stlxr|ldaddal)\b", text)) >= additions, "a count does not release"
+
+
+@pytest.mark.arm
+def test_tasks_hand_their_results_to_the_caller_in_order(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXSTENCIL_DUMP_TO", str(tmp_path))
+    compiler._object_code(str(launcher.build()), host.Target("", "", 128), launcher.NAME, "copy")
+    check_ordered(assembly(tmp_path), additions=3)
+
+
+@pytest.mark.arm
+def test_the_bands_of_a_sweep_hand_their_rows_on_in_order(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXSTENCIL_DUMP_TO", str(tmp_path))
+    monkeypatch.setattr(host, "cores", lambda: 2)
+    x = np.int32(noise(1201, 1203) * 9)
+    kernel = lambda a: a[0, 0] + a[-1, 0] + a[0, -1] - a[-1, -1]
+    run = jax.jit(jaxstencil.sweep(kernel, boundary="constant", backend="llvm"))
+    for _ in range(3):
+        np.testing.assert_array_equal(run(x), x.cumsum(0, "i4").cumsum(1, "i4"))
+    (text,) = [x.read_text() for x in tmp_path.glob("*.s") if x.stem != launcher.NAME]
+    check_ordered(text, additions=2)
+
+
+@pytest.mark.arm
+def test_steps_on_several_threads():
+    x, weights = noise(300, 401), np.float32([[0, 1, 0], [1, 0, 1], [0, 1, 0]]) / 4
+    step = jaxstencil.stencil(lambda a: (a[-1:2, -1:2] * weights).sum(), boundary="wrap")
+    found = jaxstencil.iterate(step, x, 20, backend="llvm")
+    for _ in range(20):
+        x = scipy.signal.convolve2d(x, weights, "same", "wrap")
+    np.testing.assert_allclose(found, x, atol=1e-6)
+
+
+M1_PRO = """hw.l1dcachesize: 65536
+hw.l2cachesize: 4194304
+hw.perflevel0.l1dcachesize: 131072
+hw.perflevel0.l2cachesize: 12582912
+hw.perflevel0.cpusperl2: 4
+hw.machine: arm64
+"""
+INTEL_MAC = "hw.l1dcachesize: 32768\nhw.l2cachesize: 262144\nhw.l3cachesize: 12582912\n"
+
+
+@pytest.mark.parametrize(
+    "report, kibibytes",
+    [(M1_PRO, [128, 3072, 12288]), (INTEL_MAC, [32, 256, 12288]), ("", [32, 512, 8192])],
+)
+def test_the_caches_of_a_mac(report, kibibytes, monkeypatch):
+    done = subprocess.CompletedProcess([], 0, report)
+    monkeypatch.setattr(host.subprocess, "run", lambda *_, **__: done)
+    monkeypatch.setattr(host, "_reported_bytes", host._on_macos)
+    assert [host.cache_bytes(level) >> 10 for level in (1, 2, 3)] == kibibytes
+
+
+def test_cores_are_counted_without_affinity(monkeypatch):
+    monkeypatch.delattr(host.os, "sched_getaffinity", raising=False)
+    assert host.cores() == host.os.cpu_count()
