@@ -17,6 +17,7 @@ LAYERS = [
     "_ir",
     "_transforms",
     "_compiler",
+    "lowering.records",
     "lowering.registry",
     "lowering.chunks lowering.copy_nest lowering.offsets lowering.rolling_integers",
     "lowering.fronts lowering.storage",

@@ -39,7 +39,7 @@ class KernelView:
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        """What the rule returns: the axes of the box that are not summed, then those of a value."""
+        """The types that the rule returns. Each has the axes not summed, and then its own."""
         return self._kernel.results
 
     def at(self, cell: Any, *arrays: Any) -> list[Any]:

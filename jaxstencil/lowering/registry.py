@@ -19,11 +19,10 @@ from jaxstencil._base import compat, meshes
 from jaxstencil._base.unsupported import Unavailable, Unsupported
 from jaxstencil._ir import jaxprs
 from jaxstencil._ir.placement import backend_name
+from jaxstencil.lowering import records
 
 Rule = Callable[..., Any]
 
-# What "auto" tries before "xla". A back end is listed only where it was measured to be no slower.
-_PREFERRED = {"cpu": ("llvm",)}
 BUILT_IN = ("xla", "llvm", "triton", "triton_interpreter")
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -172,7 +171,8 @@ class Report:
     """How one equation was lowered, for `explain`."""
 
     primitive: core.Primitive
-    avals: list[Any]
+    operands: list[Any]
+    results: list[Any]
     params: dict[str, Any]
     backend: str
     notes: list[str]
@@ -180,10 +180,21 @@ class Report:
 
 
 def first_choice() -> str:
-    """What "auto" tries first, on the default platform."""
-    return (
-        "xla" if _is_switched_off() else next(iter(_PREFERRED.get(default_platform(), ())), "xla")
-    )
+    """What "auto" tries first for whole programs, on the default platform."""
+    platform = None if _is_switched_off() else default_platform()
+    if platform == "cuda" and records.favours_lifting():
+        return "triton"
+    return "llvm" if platform == "cpu" else "xla"
+
+
+def _preferred(
+    primitive: core.Primitive, platform: str, arrays: Sequence[Any], params: dict[str, Any]
+) -> list[str]:
+    """What "auto" tries before "xla". One of ours is there only where it was measured to win."""
+    names = _asked_for(params) if primitive in _heirs else []
+    if platform == "cuda" and records.favours_triton(primitive.name, arrays, params):
+        names.append("triton")
+    return [name for name in (*names, *["llvm"] * (platform == "cpu")) if name in _table(primitive)]
 
 
 def _is_switched_off() -> bool:
@@ -199,10 +210,10 @@ def run(
 ) -> Choice:
     """Trace the first rule that accepts, out of those that `backend` allows."""
     table = _table(primitive)
-    asked = _asked_for(params) if primitive in _heirs else []
-    preferred = [name for name in (*asked, *_PREFERRED.get(platform, ())) if name in table]
     is_switched_off = backend == "auto" and _is_switched_off()
-    candidates = [*preferred, "xla"] if backend == "auto" else [backend]
+    candidates = [backend]
+    if backend == "auto":
+        candidates = [*_preferred(primitive, platform, arrays, params), "xla"]
     passed_over: dict[str, str] = {}
     for name in candidates:
         lowering = table[name]
@@ -329,8 +340,8 @@ def _lower(
         with notes_if_it_succeeds() as notes:
             choice = run(primitive, name, platform, arrays, params)
         if (reports := _reports.get()) is not None:
-            avals, declined = [*ctx.avals_out, *ctx.avals_in], passed_over | choice.passed_over
-            reports.append(Report(primitive, avals, params, choice.backend, notes, declined))
+            avals, declined = (ctx.avals_in, ctx.avals_out), passed_over | choice.passed_over
+            reports.append(Report(primitive, *avals, params, choice.backend, notes, declined))
         results = jax.tree.leaves(choice.results)
         got, expected = _signature(map(jax.typeof, results)), _signature(ctx.avals_out)
         if got != expected:

@@ -83,7 +83,7 @@ class Sweep:
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        """What the rule returns."""
+        """The types that the rule returns."""
         return self._sweep.results
 
     @property
@@ -119,7 +119,7 @@ class View:
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        """What the rule returns."""
+        """The types that the rule returns."""
         return [jax.ShapeDtypeStruct(self.shape, self._dtype)]
 
     def offsets(self, *arrays: Any) -> Any:
@@ -151,7 +151,7 @@ class Insert:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the slots: the batch of rings, and then the number of rows."""
+        """That of the slots, which is the batch of rings, and then the number of rows."""
         return self._slots
 
     @property
@@ -161,7 +161,7 @@ class Insert:
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        """What the rule returns: the new storage."""
+        """The type that the rule returns, which is that of the storage."""
         return [self._storage]
 
 
@@ -185,7 +185,7 @@ class MaskedLoop:
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        """What the rule returns: the axes of the box that are not summed, then those of a value."""
+        """The types that the rule returns. Each has the axes not summed, and then its own."""
         return _types(list(map(self._lanes.aval, self._flow.results, self._lanes.results)))
 
     def at(self, cell: Any, *arrays: Any) -> list[Any]:
@@ -221,7 +221,7 @@ class Recurrence:
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        """What the rule returns: each lane's last states, and then each cell's outputs."""
+        """The types of each lane's last states, and then of each cell's outputs."""
         return self._recurrence.results
 
     def initial(self, *arrays: Any) -> list[Any]:
@@ -252,7 +252,7 @@ class Steps:
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
-        """What the rule returns: the last state, and then tables with a row for each step.
+        """The types of the last state, and then of tables with a row for each step.
 
         The rows past the number of steps are zero.
         """

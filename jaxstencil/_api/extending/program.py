@@ -67,7 +67,7 @@ class Program:
 
     @property
     def order(self) -> tuple[int, ...]:
-        """For each axis: 1 or -1 if it must be visited forwards or backwards, and otherwise 0.
+        """For each axis, 1 or -1 if it must be visited forwards or backwards, and otherwise 0.
 
         Cells that differ along an axis with 0 never meet. Others go in row-major order.
         """

@@ -117,7 +117,7 @@ def masked_while(
       mask: a scalar bool. Where it is false the result is `init_val`, and neither function runs.
       max_steps: the loop stops after this many trips. Reverse mode keeps about `log2(max_steps)`
         copies of the state, or 31 without it.
-      backend: "auto", "xla", "llvm", "triton" or "triton_interpreter".
+      backend: "auto", or the name of the back end that must run this and its derivatives.
     """
     _check_callable(cond_fun=cond_fun, body_fun=body_fun)
     registry.check_backend_name(masked_while_p, backend)

@@ -54,7 +54,8 @@ def _only_links_segments(report: registry.Report) -> bool:
 
 
 def _entry(report: registry.Report) -> str:
-    name, largest = report.primitive.name, max(report.avals, key=lambda aval: aval.size)
+    name = report.primitive.name
+    largest = max([*report.results, *report.operands], key=lambda aval: aval.size)
     title = f"{_KINDS.get(name, name)} on {largest.dtype}{list(largest.shape)}"
     inner = list(jaxprs.equations(jaxprs.inner_jaxprs(report.params)))
     inner.sort(key=lambda eqn: is_small(_step(eqn)))

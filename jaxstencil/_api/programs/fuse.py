@@ -29,8 +29,8 @@ def fuse(fun: Callable[..., Any] | None = None, *, backend: str = "auto") -> Any
 
     Args:
         fun: any function that `jax.jit` takes. Without it, `fuse` gives a decorator.
-        backend: "auto", "xla", "llvm", "triton" or "triton_interpreter". If one is named and it
-            can compile nothing of `fun`, the call raises.
+        backend: "auto", or the name of a back end. If one is named and it can compile nothing of
+            `fun`, the call raises.
     """
     registry.check_backend_name(fused_p, backend)
     if fun is None:

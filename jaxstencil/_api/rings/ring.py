@@ -32,7 +32,7 @@ class Ring(AnyRing):
     def empty(capacity: int, example: Any) -> Ring:
         """A ring for items with the structure, shapes and dtypes of `example`, which it leaves out.
 
-        `example` is any pytree of arrays, numbers or `jax.ShapeDtypeStruct`s.
+        `example` is any pytree of arrays, numbers or instances of `jax.ShapeDtypeStruct`.
         """
         return Ring._of(empty_state(items.storage_types(capacity, example)))
 
