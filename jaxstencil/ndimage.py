@@ -139,7 +139,7 @@ def minimum_filter(
     mode: Any = "reflect", cval: Any = 0.0, origin: Any = 0, *, axes: Any = None,
 ) -> jax.Array:
     """The least value in each window. Equal ones share the derivative."""
-    return rank_filter(input, 0, size, footprint, output, mode, cval, origin, axes=axes)
+    return grey_erosion(input, size, footprint, None, output, mode, cval, origin, axes=axes)
 
 
 def minimum_filter1d(
@@ -155,7 +155,8 @@ def maximum_filter(
     mode: Any = "reflect", cval: Any = 0.0, origin: Any = 0, *, axes: Any = None,
 ) -> jax.Array:
     """The greatest value in each window. Equal ones share the derivative."""
-    return rank_filter(input, -1, size, footprint, output, mode, cval, origin, axes=axes)
+    frame = footprint_frame(x := image(input), size, footprint, mode, origin, axes, True)
+    return _ranked(x, -1, frame, output, cval)
 
 
 def maximum_filter1d(
@@ -245,7 +246,7 @@ def generic_filter(
     extra_arguments: Sequence[Any] = (), extra_keywords: Mapping[str, Any] | None = None,
     *, axes: Any = None,
 ) -> jax.Array:
-    """`function(values, ...)` of each window, as a line of floats. It must be a JAX function."""
+    """`function(values, ...)` of each window, as a line of floats. It is traced, as a kernel is."""
     check_function(function, "function", "a window's values")
     frame = footprint_frame(x := image(input), size, footprint, mode, origin, axes)
     extras = with_numpy_converted((tuple(extra_arguments), dict(extra_keywords or {})), "extras")
@@ -260,7 +261,7 @@ def _weighted(
 ) -> tuple[Any, Any, Frame, np.dtype]:
     axes = checked_axes(axes, x := image(input))
     weights = window_array(weights, "weights", axes)
-    frame = Frame.of(axes, weights.shape, origin, mode)
+    frame = Frame.of_array(x, axes, weights.shape, origin, mode)
     return x, weights, frame, output_dtype(output, x, weights, cval)
 
 
@@ -289,7 +290,7 @@ def _morphed(
     if structure is not None:
         structure = window_array(structure, "structure", axes)
         size = structure.shape
-    frame = footprint_frame(x, size, footprint, mode, origin, axes)
+    frame = footprint_frame(x, size, footprint, mode, origin, axes, structure is None)
     frame = frame.flipped() if is_dilation else frame
     if structure is None:
         return _ranked(x, -is_dilation, frame, output, cval)

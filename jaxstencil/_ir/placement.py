@@ -85,13 +85,14 @@ def may_be_split(aval: Any) -> bool:
 
 
 def without_types(
-    fun: Callable[..., dict[int, Any]], mesh: Any, shardings: Sequence[Any], *arrays: Any
-) -> dict[int, Any]:
-    """`fun(*arrays)` with explicit axes made automatic. Result `i` is split as `shardings[i]`."""
+    fun: Callable[..., Sequence[Any]], mesh: Any, shardings: Sequence[Any], *arrays: Any
+) -> list[Any]:
+    """`fun(*arrays)` with explicit axes made automatic. A result is None, or is split as given."""
     with jax.sharding.use_abstract_mesh(Placement(mesh, ()).automatic().mesh):
         results = fun(*jax.tree.map(meshes.on_current_mesh, arrays))
     with jax.sharding.use_abstract_mesh(mesh):
-        return {i: meshes.on_current_mesh(x, shardings[i].spec) for i, x in results.items()}
+        pairs = zip(results, shardings, strict=True)
+        return [x if x is None else meshes.on_current_mesh(x, split.spec) for x, split in pairs]
 
 
 def _each(entry: Any) -> tuple[str, ...]:

@@ -229,8 +229,9 @@ def run(
         except Unsupported as declined:
             if name == candidates[-1]:
                 fix = "" if name == "xla" else " Use backend='auto' or backend='xla'."
+                what = {"fused": "program", "steps": "loop"}.get(primitive.name, primitive.name)
                 raise (Unavailable if isinstance(declined, Unavailable) else Unsupported)(
-                    f"backend={name!r} cannot run this {primitive.name}: {declined}.{fix}"
+                    f"backend={name!r} cannot run this {what}: {declined}.{fix}"
                 ) from declined
             if isinstance(declined, Unavailable):
                 _warn_once(name, declined)

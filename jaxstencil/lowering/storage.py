@@ -27,18 +27,32 @@ Rule = Callable[..., list[Any]]
 def on_plain_kernel(rule: Rule) -> Rule:
     """A code generator's rule for stencils, given one that takes only its own types."""
 
-    def plain(kernel: Kernel, params: Any, *arrays: Any) -> list[Any]:
-        return rule(*arrays, kernel=with_tables_whole(kernel, arrays), **params)
-
     @on_kernel
     @functools.wraps(rule)
     def lower(*arrays: Any, kernel: Kernel, **params: Any) -> list[Any]:
-        if not code.is_needed(kernel.body):
-            return plain(kernel, params, *arrays)
-        run = functools.partial(plain, code.of_kernel(kernel), params)
-        return on_stored(run, arrays, kernel.results)
+        run = lambda kernel, *xs: rule(*xs, kernel=with_tables_whole(kernel, xs), **params)
+        return _on_plain(run, kernel, arrays, kernel.results)
 
     return lower
+
+
+def on_plain_sweep(rule: Rule) -> Rule:
+    @functools.wraps(rule)
+    def lower(*arrays: Any, sweep: Sweep, **params: Any) -> list[Any]:
+        def run(kernel: Kernel, *xs: Any) -> list[Any]:
+            operands = dataclasses.replace(sweep, kernel=kernel).operands(xs)
+            plain = dataclasses.replace(sweep, kernel=with_tables_whole(kernel, operands))
+            return rule(*xs, sweep=plain, **params)
+
+        return _on_plain(run, sweep.kernel, arrays, sweep.results)
+
+    return lower
+
+
+def _on_plain(run: Rule, kernel: Kernel, arrays: Sequence[Any], results: Any) -> list[Any]:
+    if not code.is_needed(kernel.body):
+        return run(kernel, *arrays)
+    return on_stored(functools.partial(run, code.of_kernel(kernel)), arrays, results)
 
 
 def on_plain_recurrence(rule: Rule) -> Rule:
@@ -48,22 +62,6 @@ def on_plain_recurrence(rule: Rule) -> Rule:
             return rule(*arrays, recurrence=recurrence, **params)
         run = functools.partial(rule, recurrence=code.of_recurrence(recurrence), **params)
         return on_stored(run, arrays, recurrence.results)
-
-    return lower
-
-
-def on_plain_sweep(rule: Rule) -> Rule:
-    def plain(sweep: Sweep, kernel: Kernel, params: Any, *arrays: Any) -> list[Any]:
-        sweep = dataclasses.replace(sweep, kernel=kernel)
-        kernel = with_tables_whole(kernel, sweep.operands(arrays))
-        return rule(*arrays, sweep=dataclasses.replace(sweep, kernel=kernel), **params)
-
-    @functools.wraps(rule)
-    def lower(*arrays: Any, sweep: Sweep, **params: Any) -> list[Any]:
-        if not code.is_needed(sweep.kernel.body):
-            return plain(sweep, sweep.kernel, params, *arrays)
-        run = functools.partial(plain, sweep, code.of_kernel(sweep.kernel), params)
-        return on_stored(run, arrays, sweep.results)
 
     return lower
 

@@ -94,18 +94,17 @@ def _transpose(
     known = {i: array for i, array in enumerate(arrays) if i not in linear}
     given = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
 
-    def transposed(backend: str | Placed, known: dict[int, Any], given: Any) -> dict[int, Any]:
+    def transposed(backend: str | Placed, known: dict[int, Any], given: Any) -> list[Any]:
         operands = [known.get(i, aval) for i, aval in enumerate(avals)]
         run = functools.partial(apply_kernel, backend=backend)
-        return adjoint.transpose(kernel, operands, linear, given, run, xla.run)
+        found = adjoint.transpose(kernel, operands, linear, given, run, xla.run)
+        return [found.get(i) for i in range(len(arrays))]
 
     if (placement := Placement.of_types(kernel, avals)) is None:
-        results = transposed(backend, known, given)
-    else:
-        # The adjoint's domain may have a rim, and then its shards are not even.
-        run = functools.partial(transposed, Placed(backend_name(backend), placement.automatic()))
-        results = without_types(run, placement.mesh, [x.sharding for x in avals], known, given)
-    return [results.get(i) for i in range(len(arrays))]
+        return transposed(backend, known, given)
+    # The adjoint's domain may have a rim, and then its shards are not even.
+    run = functools.partial(transposed, Placed(backend_name(backend), placement.automatic()))
+    return without_types(run, placement.mesh, [x.sharding for x in avals], known, given)
 
 
 stencil_p.def_abstract_eval(_abstract_eval)

@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 import jaxstencil
 from examples import own_backend
 from jaxstencil import extend, stencil
+from jaxstencil._api.conformance.check import all_cases, check_case
 from jaxstencil._compiler.parts import half
 from jaxstencil._ir import tables
 from tests.reference import noise
@@ -96,3 +97,12 @@ def test_it_runs_on_shards():
     )
     plain = lambda _, x: jnp.roll(x, 1, 0) - jnp.roll(x, (-1, -1), (0, 1))
     np.testing.assert_allclose(run(x), lax.fori_loop(0, 2, plain, x), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["le", "sin", "rem", "shift_left"])
+def test_the_conformance_cases_notice_a_wrong_operation(name, monkeypatch):
+    other = {"le": "lt", "sin": "tan", "rem": "div", "shift_left": "shift_right_logical"}[name]
+    monkeypatch.setitem(tables.OPS["own"], name, tables.OPS["own"][other])
+    with pytest.raises(AssertionError, match="in result"):
+        for case in "functions", "operations on floats", "operations on integers":
+            check_case(all_cases()[f"stencil/{case}"], "own")

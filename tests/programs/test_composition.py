@@ -224,3 +224,19 @@ def test_a_table_that_is_changed_in_place_is_read_as_lax_scan_reads_it():
     for _ in range(2):
         assert_close(jaxstencil.scan(step, U, length=2), lax.scan(step, U, length=2))
         order[:] = np.roll(order, 1)
+
+
+@pytest.mark.parametrize("decorate", [fuse, jaxstencil.stencil])
+@pytest.mark.filterwarnings("error")
+def test_a_change_to_an_object_that_is_no_pytree_is_not_silent(decorate):
+    class Settings:
+        def __init__(self, inner=None):
+            self.inner, self.rate = inner, 0.5
+
+    run, settings = decorate(lambda a, p: a[0] * p.inner.rate), Settings(Settings())
+    run(noise(3), settings)
+    settings.inner.rate, settings._cache = 0.5, 1
+    run(noise(3), settings)
+    settings.inner.rate = 0.25
+    with pytest.warns(RuntimeWarning, match="Settings has changed since the first call"):
+        run(noise(3), settings)

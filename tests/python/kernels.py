@@ -226,6 +226,46 @@ def walk(a):
     return a[0, k]
 
 
+def sorted_in_place(a):
+    values = a[-1:2, -1:2].flatten()
+    values.sort()
+    return values[4]
+
+
+def changed_through_a_view(a):
+    values = a[-1:2, -1:2].flatten()
+    tail = values[1:]
+    tail *= 2
+    return values.sum()
+
+
+def changed_under_another_name(a):
+    total = same = np.zeros(3)
+    total += a[0, 0]
+    return same[0]
+
+
+def is_true(a):
+    flag = a[0, 0] > 0
+    return 1.0 if flag is True else 0.0
+
+
+def a_known_test_after_a_traced_one(a):
+    total = 0.0
+    for k in range(3):
+        if a[0, k] > 0 and k < 2:
+            total += a[0, k + 1]
+    return total
+
+
+def left_only_by_return(a):
+    x = abs(a[0, 0]) + 1
+    while True:
+        x /= 2
+        if x < 0.3:
+            return x
+
+
 KERNELS = {
     name: kernel
     for name, kernel in list(globals().items())

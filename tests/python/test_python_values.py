@@ -139,3 +139,12 @@ def test_the_signature_of_a_helper_casts_its_arguments_and_its_result():
     kernel = lambda a: squares(a[0], a[1]) / doubled(a[0]) + halved(np.float32(a[1] % 8))
     x = np.array([50_000, 50_003, 60_001], np.uint16)
     np.testing.assert_allclose(stencil(kernel)(x), numba.stencil(kernel)(x), rtol=1e-6)
+
+
+def test_an_update_that_nothing_else_sees_keeps_the_meaning_that_jax_gives_it():
+    def kernel(a):
+        total = np.zeros(2, np.int32)
+        total += a[0:2]  # NumPy would refuse, or drop the fractions.
+        return total[1]
+
+    assert stencil(kernel)(np.float32([0, 1.5])).tolist() == [1.5, 0]

@@ -143,3 +143,24 @@ def test_reverse_mode_keeps_no_more_states_than_it_is_told():
     loss = lambda u: jaxstencil.iterate(step, u, 1000, checkpoints=12).sum()
     analysis = jax.jit(jax.grad(loss)).lower(u).compile().memory_analysis()
     assert analysis.temp_size_in_bytes <= 18 * 4 * u.size
+
+
+@pytest.mark.parametrize("read", ["last", "rows", "neither"])
+def test_state_that_the_loss_does_not_need_leaves_the_gradient_finite(read, backend):
+    """The norm has no slope at zero, and it reaches the field only through a comparison."""
+
+    def step(state, x):
+        u, previous, norm = state
+        following = jnp.where(norm > 9, u, (jnp.roll(u, 1) + previous) / 2 * x)
+        return (following, u, jnp.sqrt((following[:3] ** 2).sum())), x**2
+
+    def loss(scan, u, xs):
+        (last, *_), rows = scan(step, (u, u, u[0]), xs)
+        return {"last": last.sum(), "rows": rows.sum(), "neither": xs.sum()}[read]
+
+    point, ours = (jnp.zeros(50).at[20].set(1), jnp.arange(1.0, 5)), jaxstencil.scan
+    found, expected = (
+        jax.grad(functools.partial(loss, scan), (0, 1))(*point)
+        for scan in (functools.partial(ours, backend=backend), lax.scan)
+    )
+    np.testing.assert_allclose(np.hstack(found), np.hstack(expected), 1e-6, equal_nan=False)

@@ -34,7 +34,9 @@ def calls(draw, name):
     dtype = np.dtype(draw(st.sampled_from(DTYPES)))
     x = (rng.random(shape) * 40 - 20 * (dtype.kind != "u")).astype(dtype)
     axes = draw(st.permutations(range(len(shape))))[: draw(st.integers(1, len(shape)))]
-    axes = sorted(axes) if "axes" in accepted else axes[:1]
+    # With some axes out of order, SciPy pairs each origin with another axis's size.
+    axes = axes if len(axes) == len(shape) else sorted(axes)
+    axes = axes if "axes" in accepted else axes[:1]
     sizes = [draw(st.integers(1, [50, 12, 5][len(axes) - 1])) for _ in axes]
     each = (lambda values: values) if "axes" in accepted else (lambda values: values[0])
     weights = rng.normal(size=sizes)
@@ -96,6 +98,39 @@ def test_random_arguments(name, data, x64):
         is_exact = name in ORDERED or not name.startswith(("co", "gauss", "uniform"))
         differences = (got - expected).view(f"i{got.itemsize}")
         assert abs(differences.astype(float)).max() <= 1 - is_exact
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "?"])
+@pytest.mark.parametrize("name, sign", [("minimum_filter", 1), ("maximum_filter", -1)])
+def test_a_cval_beyond_the_type_hides_the_border(name, sign, dtype):
+    x = (np.arange(12).reshape(3, 4) * 5 % 7 + 100 + 2**24 * (dtype == "i4")).astype(dtype)
+    ours = lambda cval: getattr(ndimage, name)(x, 3, mode="constant", cval=cval)
+    expected = getattr(scipy.ndimage, name)(x, 3, mode="nearest")
+    for found in ours(sign * np.inf), ours(sign * 2**30), jax.jit(ours)(sign * np.inf):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+RAMP = np.arange(60).reshape(3, 4, 5) ** 2 % 23
+AS_SCIPY = {
+    "a cval that wins": lambda m: m.minimum_filter(np.uint8(RAMP), 2, None, "f", "constant", -1.5),
+    "a cast after each axis": lambda m: m.maximum_filter(np.float32(RAMP + 240), 3, output="u1"),
+    "weights on axes out of order": lambda m: m.convolve(np.int32(RAMP), [[1, 2, 3]], axes=(2, 0)),
+    "origins on those": lambda m: m.median_filter(np.int32(RAMP), 3, origin=(1, 0), axes=(2, 0)),
+    "a box on those": lambda m: m.maximum_filter(np.int32(RAMP), (1, 3), axes=(2, 0)),
+    "large integers": lambda m: m.correlate(np.int32([16_000_001, -8_000_001]), [0, 1, 1e-30]),
+    "bools": lambda m: m.correlate1d(np.ones(4, bool), [0.25, 0.5, 0.25]),
+    "Python": lambda m: m.generic_filter(np.float32(RAMP), lambda v: v[0] if v[1] > 9 else v[2], 2),
+}
+
+
+@pytest.mark.parametrize("call", AS_SCIPY.values(), ids=AS_SCIPY)
+def test_corners_of_scipys_behaviour(call):
+    np.testing.assert_array_equal(call(ndimage), call(scipy.ndimage), strict=True)
+
+
+def test_a_traced_sigma_of_zero_does_nothing():
+    blur = lambda sigma: ndimage.gaussian_filter(noise(5), sigma, order=1, radius=2)
+    np.testing.assert_array_equal(jax.jit(blur)(0.0), noise(5))
 
 
 def test_flat_integers_stay_flat():

@@ -61,7 +61,7 @@ def as_wide_array(value: Any, name: object) -> Any:
         raise ValueError(f"{name} must be an array, but its rows differ in length.") from error
     if kind_of(array.dtype) < 0 and array.dtype != jax.dtypes.float0:
         got = f"{value!r:.80}"
-        if hasattr(value, "dtype"):
+        if hasattr(value, "__array__"):
             got = f"the dtype {array.dtype}. Convert it to one that JAX has"
         raise TypeError(f"{name} must be a number or an array of numbers, got {got}.")
     return array.astype(in_native_order(array.dtype), copy=False)

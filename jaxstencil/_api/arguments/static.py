@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import types
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +46,46 @@ def wrap_static(tree: Any) -> Any:
         return Static(leaf, type(leaf))
 
     return jax.tree.map(wrap, tree)
+
+
+class Watch:
+    """Warns if an object that `jit` knows only by its identity is changed between calls."""
+
+    def __init__(self) -> None:
+        self._seen: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def wrapped(self, tree: Any) -> Any:
+        """As `wrap_static`."""
+        for leaf in filter(_is_known_by_identity, jax.tree.leaves(tree)):
+            if self._seen.setdefault(leaf, state := _state_of(leaf)) != state:
+                warnings.warn(
+                    f"An argument of type {type(leaf).__name__} has changed since the first call, "
+                    "and compiled code keeps what it read then. Pass the values themselves, or "
+                    "register the type as a pytree.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+        return wrap_static(tree)
+
+
+def _is_known_by_identity(value: Any) -> bool:
+    kind = type(value)
+    is_code = isinstance(value, type | types.FunctionType | types.ModuleType)
+    return (
+        kind.__hash__ is object.__hash__
+        and bool(kind.__dictoffset__ and kind.__weakrefoffset__)
+        and not is_code
+    )
+
+
+def _state_of(value: Any, depth: int = 3) -> Any:
+    """Its public numbers and strings, and which other objects it holds."""
+    if isinstance(value, int | float | complex | str | np.generic):
+        return repr(value)
+    if not (depth and _is_known_by_identity(value)):
+        return id(value)
+    public = [x for name, x in vars(value).items() if not name.startswith("_")]
+    return [_state_of(x, depth - 1) for x in jax.tree.leaves(public)]
 
 
 def unwrap_static(tree: Any) -> Any:

@@ -61,6 +61,36 @@ def _pixels(a: Any) -> Any:
     return a[1] - a[-1], a[0] // (a[1] % 5 - 2), (a[0] << 3 ^ a[-1]).astype(np.uint8)
 
 
+def _each(names: str, *operands: Any) -> list[Any]:
+    return [getattr(lax, name)(*operands) for name in names.split()]
+
+
+def _on_floats(a: Any) -> Any:
+    x, y = a[0, 0], a[1, 0]
+    casts = [x.astype(dtype) for dtype in (np.int8, np.uint32, bool)]
+    return _each("eq ne lt le gt ge min max rem div", x, y), _each("abs neg floor", x), casts
+
+
+def _on_integers(a: Any) -> Any:
+    names = """div rem min max lt bitwise_or bitwise_xor shift_left shift_right_arithmetic
+        shift_right_logical"""
+    signed = a[0, 0], a[1, 0]
+    unsigned = [x.astype(np.uint32) for x in signed]
+    return _each(names, *signed), _each(names, *unsigned), _each("abs bitwise_not", a[0, 0])
+
+
+def _functions(a: Any) -> Any:
+    x, whole = lax.tanh(a[0]), (a[0] * 99).astype(np.int32)
+    names = "acos asin asinh atan atanh cbrt ceil cos cosh erf erfc exp expm1 sin sinh tan"
+    positive = _each("acosh lgamma log log1p sqrt", x + 2) + _each("atan2 nextafter pow", x + 2, x)
+    return _each(names, 0.9 * x), positive, _each("clz population_count", whole)
+
+
+def _pairs(dtype: Any, *values: Any) -> np.ndarray:
+    """Each column is one of the ordered pairs."""
+    return np.reshape(np.meshgrid(*[np.array(values, dtype)] * 2), (2, -1))
+
+
 def _halvings(a: Any) -> Any:
     halve = lambda state: (state[0] / 2, state[1] + 1)
     count = lambda x: lax.while_loop(lambda state: abs(state[0]) > 0.1, halve, (x, 0))[1]
@@ -92,6 +122,8 @@ def _tangent(fun: Callable[..., Any]) -> Callable[..., Any]:
 _WALLS = [(Dirichlet(1.5), Neumann(np.linspace(0, 1, _PLANE[1], dtype="f"))), ("edge", "constant")]
 _WEIGHTED: dict[str, Any] = {"boundary": "reflect", "standard_indexing": "weights"}
 _BYTES = (np.arange(300) * 97 % 256).astype(np.uint8)
+_FLOATS = _pairs(np.float32, np.nan, -np.inf, -2.5, 0, 1, 300, np.inf)
+_INTEGERS = _pairs(np.int32, -(2**31), -7, -1, 0, 3, 31, 32)
 _WITH_NAN = np.array([np.nan, 3, 6, 9, 12, np.inf, 15, 18], np.float32)
 
 CASES = [
@@ -106,6 +138,9 @@ CASES = [
     _case("several fields", _coupled, _SMALL, (11, 22), boundary="edge"),
     _case("position", lambda a: a[1, 0] * a.position[0] - a.position[1], _SMALL),
     _case("integers", _pixels, _BYTES, boundary="wrap"),
+    _case("operations on floats", _on_floats, _FLOATS, boundary="valid"),
+    _case("operations on integers", _on_integers, _INTEGERS, boundary="valid"),
+    _case("functions", _functions, (40,)),
     _case("NaN stays local", lambda a: a[-1:2].mean(), _WITH_NAN, boundary="edge"),
     _case("median", lambda a: jnp.nanmedian(a[-1:2]), _WITH_NAN, boundary="edge"),
     _case("loop in a branch", _halvings, (300,), boundary="constant"),

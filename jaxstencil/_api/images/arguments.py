@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,6 +57,17 @@ class Frame:
             if not isinstance(each, str) or each not in _BOUNDARIES:
                 raise ValueError(f"mode must be one of {list(_BOUNDARIES)}, got {each!r}.")
         return cls(tuple(axes), tuple(shape), tuple(origins), tuple(map(_BOUNDARIES.get, modes)))  # type: ignore[arg-type]
+
+    @classmethod
+    def of_array(cls, x: Any, axes: Sequence[int], shape: Any, origin: Any, mode: Any) -> Frame:
+        """For a window that SciPy makes an array of, whose axes it takes in increasing order.
+
+        It does so with origins too, if there is one for every axis of `x`.
+        """
+        order = np.argsort(axes)
+        ordered = lambda value, name: [for_each_axis(value, axes, name)[k] for k in order]
+        origin = origin if len(axes) == x.ndim else ordered(origin, "origin")
+        return cls.of(sorted(axes), shape, origin, ordered(mode, "mode") if len(axes) else mode)
 
     @property
     def mask(self) -> np.ndarray | None:
@@ -134,18 +146,24 @@ def window_array(value: Any, name: str, axes: Sequence[int]) -> Any:
     return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
-def footprint_frame(x: Any, size: Any, footprint: Any, mode: Any, origin: Any, axes: Any) -> Frame:
+def footprint_frame(
+    x: Any, size: Any, footprint: Any, mode: Any, origin: Any, axes: Any, is_extreme: bool = False
+) -> Frame:
+    """SciPy takes the extreme of a whole box along each axis in turn, as they are listed."""
     axes = checked_axes(axes, x)
+    of_box = Frame.of if is_extreme else functools.partial(Frame.of_array, x)
     if footprint is None:
         if size is None:
             raise ValueError("Give the filter a size or a footprint.")
-        return Frame.of(axes, sizes(size, axes), origin, mode)
+        return of_box(axes, sizes(size, axes), origin, mode)
     mask = window_array(footprint, "footprint", axes)
     if isinstance(mask, jax.core.Tracer):
         raise TypeError("footprint must be known when tracing. Close over it, as a NumPy array.")
     if not mask.any():
         raise ValueError("footprint must have at least one cell that is true.")
-    return Frame.of(axes, mask.shape, origin, mode).only(mask.astype(bool))
+    if mask.all():
+        return of_box(axes, mask.shape, origin, mode)
+    return Frame.of_array(x, axes, mask.shape, origin, mode).only(mask.astype(bool))
 
 
 def output_dtype(output: Any, x: Any, *others: Any) -> np.dtype:

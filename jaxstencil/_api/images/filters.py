@@ -19,12 +19,13 @@ from jax import lax
 from jaxstencil._api.arguments.compiled import jit_per_function
 from jaxstencil._api.arguments.static import Static, unwrap_static
 from jaxstencil._api.images.arguments import Frame, checked_cval
+from jaxstencil._api.python import traced_either_way
 from jaxstencil._api.stencils.capture import read_dtype
 from jaxstencil._compiler.windows.weighing import outer_factors
 
 # A filter is one stencil while its window is this small, and otherwise one for each axis.
 _LARGEST_AT_ONCE = 1 << 17
-# A result this few roundings short of a whole number is taken for it, so that flat areas stay so.
+# A result this few roundings from a whole number is taken for it, so that flat areas stay so.
 _ROUNDINGS = 4
 
 
@@ -93,8 +94,9 @@ def _weighted_pass(x: Any, cval: Any, *weights: Any, frame: Frame, dtype: np.dty
         is_scaled = len(weights) == 1 and not weights[0].ndim
         total = window.sum(where=frame.mask, dtype=working)
         total = total * weights[0] if is_scaled else total
-        if working.kind == "f" and dtype.kind in "iu":
-            total *= 1 + _ROUNDINGS * np.finfo(working).eps
+        if working.kind == "f" and dtype.kind in "biu":
+            whole, slack = jnp.rint(total), _ROUNDINGS * np.finfo(working).eps
+            total = jnp.where(abs(total - whole) <= slack * abs(total), whole, total)
         return cast(total, dtype)
 
     return frame.apply(total, _able_to_hold(x, cval, frame, working), cval)
@@ -156,12 +158,42 @@ def ranked(x: Any, cval: Any, *, frame: Frame, rank: int, dtype: np.dtype) -> An
             return cast(jnp.sort(cells)[rank], dtype)
         return cast(cells.max() if rank else cells.min(), dtype)
 
-    is_extreme = frame.holes is None and rank in (0, frame.count - 1)
-    if is_extreme and frame.count > _LARGEST_AT_ONCE and len(frame.axes) > 1:
+    if frame.holes is not None or 0 < rank < frame.count - 1:
+        return frame.apply(pick, x, _as_type_of(x, cval))
+    # SciPy takes these an axis at a time, with `cval` as it is, and casts after each.
+    is_large = frame.count > _LARGEST_AT_ONCE
+    if len(frame.axes) > 1 and (is_large or not (np.can_cast(x.dtype, dtype) and _fits(x, cval))):
         for k, size in enumerate(frame.shape):
-            x = ranked(x, cval, frame=frame.along(k), rank=min(rank, size - 1), dtype=x.dtype)
+            if size > 1:
+                x = ranked(x, cval, frame=frame.along(k), rank=min(rank, size - 1), dtype=dtype)
         return cast(x, dtype)
-    return frame.apply(pick, x, _as_type_of(x, cval))
+    if x.dtype.kind in "biu" and "constant" in frame.boundaries:
+        x, cval = _for_an_extreme(x, cval, frame, dtype, is_max=rank > 0)
+    return frame.apply(pick, x, cval)
+
+
+def _range_of(dtype: np.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def _fits(x: Any, cval: Any) -> bool:
+    if x.dtype.kind not in "biu":
+        return True
+    low, high = _range_of(x.dtype)
+    return isinstance(cval, int) and low <= cval <= high
+
+
+def _for_an_extreme(x: Any, cval: Any, frame: Frame, dtype: np.dtype, is_max: bool) -> Any:
+    """A `cval` that can never win, as an infinity that hides the border, needs no wider type."""
+    low, high = _range_of(x.dtype)
+    if isinstance(cval, jax.core.Tracer):
+        if dtype.kind != "f":
+            return x, cval.astype(x.dtype) if cval.dtype == x.dtype else (1.0 * cval).astype(
+                x.dtype
+            )
+    elif cval <= low if is_max else cval >= high:
+        return x, np.asarray(low if is_max else high, x.dtype)
+    return _able_to_hold(x, cval, frame, _float_type(x.dtype, dtype)), cval
 
 
 def shaped_extreme(x: Any, cval: Any, heights: Any, frame: Frame, is_max: bool, dtype: Any) -> Any:
@@ -189,13 +221,15 @@ def _generic(function: Any, x: Any, cval: Any, extras: Any, *, frame: Frame, dty
     x, cval = jnp.asarray(x), cval.value if isinstance(cval, Static) else cval
     (args, kwargs), working = unwrap_static(extras), _float_type(x.dtype, dtype)
 
-    def value(window: Any) -> Any:
+    def value(function: Any, window: Any) -> Any:
         result = jnp.asarray(function(frame.cells(window).astype(working), *args, **kwargs))
         if result.size != 1:
             raise ValueError(f"function must return one number, got shape {result.shape}.")
         return cast(result.reshape(()), dtype)
 
-    return frame.apply(value, _able_to_hold(x, cval, frame, working), cval)
+    x = _able_to_hold(x, cval, frame, working)
+    run = lambda wrap: frame.apply(functools.partial(value, wrap(function)), x, cval)
+    return traced_either_way(run)[0]
 
 
 _generic_of = jit_per_function(_generic, "generic_filter", ("frame", "dtype"))
@@ -230,7 +264,7 @@ def _holds(x: Any, cval: Any, frame: Frame) -> bool:
         return True
     if dtype.kind not in "biu":
         return not jnp.iscomplexobj(cval)
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = _range_of(dtype)
     return isinstance(cval, int) and low <= cval <= high
 
 

@@ -36,4 +36,5 @@ def gaussian_weights(sigma: Any, order: Any, radius: Any, truncate: float) -> An
     distances = xp.arange(-radius, radius + 1, dtype=sigma.dtype) / sigma
     bell = xp.exp(-0.5 * distances**2)
     coefficients = xp.asarray(hermite_e.herme2poly([0] * order + [1])[::-1], sigma.dtype)
-    return bell / bell.sum() * xp.polyval(coefficients, distances) / sigma**order
+    weights = bell / bell.sum() * xp.polyval(coefficients, distances) / sigma**order
+    return xp.where(sigma > _LEAST_SIGMA, weights, distances == 0)

@@ -19,6 +19,7 @@ from jaxstencil.lowering import registry
 
 _KINDS = {"fused": "kernel", "steps": "loop", "scan_along_axis": "recurrence"}
 _NOTHING_FOUND = "it is not under `fuse`, or has no work on the neighbours of a grid"
+_OUR_OTHERS = ("masked_tangent", "ring_fence", "steps_tangent")
 _LOOPS = ("scan", "while")
 
 
@@ -72,11 +73,7 @@ def _left_out(jaxpr: Jaxpr, call: Any = None) -> Iterator[str]:
     """Large operations outside the package's own."""
     for eqn in compat.with_callers_line(call, jaxpr):
         step = _step(eqn)
-        if (
-            registry.is_ours(eqn.primitive)
-            or eqn.primitive.name == "steps_tangent"
-            or is_small(step)
-        ):
+        if registry.is_ours(eqn.primitive) or eqn.primitive.name in _OUR_OTHERS or is_small(step):
             continue
         if inner := list(jaxprs.inner_jaxprs(eqn.params)):
             if eqn.primitive.name in _LOOPS:

@@ -10,7 +10,7 @@ import jax
 
 from jaxstencil._api.arguments.checks import check_function
 from jaxstencil._api.arguments.convert import with_numpy_converted
-from jaxstencil._api.arguments.static import traced_on_leaves, unwrap_static, wrap_static
+from jaxstencil._api.arguments.static import Watch, traced_on_leaves, unwrap_static
 from jaxstencil._api.programs import rewrite
 from jaxstencil._api.views.rewrite import with_views_reduced
 from jaxstencil._base.sizes import any_symbolic
@@ -45,11 +45,11 @@ def fuse(fun: Callable[..., Any] | None = None, *, backend: str = "auto") -> Any
         return jax.tree.unflatten(structure, jaxprs.call(jaxpr, *leaves))
 
     traced.__name__ = getattr(fun, "__name__", "fused")
-    compiled = jax.jit(traced)
+    compiled, watch = jax.jit(traced), Watch()
 
     @functools.wraps(fun, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         call = with_numpy_converted(args, "args"), with_numpy_converted(kwargs, "kwargs")
-        return unwrap_static(compiled(wrap_static(call)))
+        return unwrap_static(compiled(watch.wrapped(call)))
 
     return fused

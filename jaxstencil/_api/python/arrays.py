@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._api.python import suspects
 from jaxstencil._api.python.values import is_array, is_opaque, is_traced
 
 _VIEWING_METHODS = ("ravel", "reshape", "squeeze", "swapaxes", "transpose")
@@ -80,6 +81,7 @@ class Array:
         return self._like(pick(self.get()))
 
     def sort(self, axis: int = -1, kind: Any = None) -> None:
+        suspects.confirm()
         self.write(..., (jnp if is_traced(self.get()) else np).sort(self.get(), axis))
 
     def fill(self, value: Any) -> None:
@@ -89,7 +91,7 @@ class Array:
         return Array(self.get(), self.owner, is_numpy=True)
 
     def flatten(self) -> Any:
-        return self._like(self.get().flatten())
+        return Array(self.get().flatten(), self.owner, is_numpy=True)
 
     def astype(self, dtype: Any) -> Any:
         return self._like(self.get().astype(dtype))

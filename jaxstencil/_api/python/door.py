@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import random
 import re
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxstencil._api.python import arrays, calls, library
+from jaxstencil._api.python import arrays, calls, library, suspects
 from jaxstencil._base import compat
 
 T = TypeVar("T")
@@ -47,8 +48,8 @@ _FIXES_BY_TEXT = {
         "A traced value cannot be a key of a dict or a member of a set. Index a list or an array."
     ),
     "An overflow was encountered|Python int.* (too large|out of bounds) ": (
-        "A Python int here does not fit the type of the traced value that it meets, which is int32 "
-        "unless `jax_enable_x64` is set. Use a smaller one, or `math.inf`."
+        "A Python int here does not fit the traced value that it meets, or int32 unless "
+        "`jax_enable_x64` is set. Give it a type, as in `np.uint32(x)`, or use `math.inf`."
     ),
 }
 _NO_SOURCE = (
@@ -62,14 +63,43 @@ class WrongGuess(Exception):
     """The caller of `traced_either_way` should try again. The user's function is not at fault."""
 
 
+class _Suspect(Exception):
+    pass
+
+
+def _unless_suspect(fun: Function) -> Function:
+    if suspects.is_suspect(fun):
+        raise _Suspect
+    return fun
+
+
+def _as_python(fun: Function) -> Function:
+    return functools.partial(calls.outermost, fun)
+
+
+def _as_jax(trace: Callable[[Callable[[Function], Function]], T]) -> tuple[T, bool]:
+    """Unless that would lose something which the function does."""
+    with contextlib.suppress(_Suspect):
+        return trace(_unless_suspect), False
+    with suspects.on_trial() as found:
+        try:
+            result = trace(_as_python)
+        except WrongGuess:
+            raise
+        except Exception:
+            found.clear()
+    return (result, True) if found else (trace(lambda fun: fun), False)
+
+
 def traced_either_way(trace: Callable[[Callable[[Function], Function]], T]) -> tuple[T, bool]:
     """`trace(wrap)`, which wraps the user's functions, and whether they had to be translated.
 
-    So whatever JAX can trace keeps the meaning that JAX gives it, and needs no source.
+    So whatever JAX can trace keeps the meaning that JAX gives it, and needs no source. `suspects`
+    has the exceptions.
     """
     draws = _draws()
     try:
-        result = trace(lambda fun: fun)
+        result = _as_jax(trace)
     except WrongGuess:
         raise
     except Exception:
@@ -77,10 +107,10 @@ def traced_either_way(trace: Callable[[Callable[[Function], Function]], T]) -> t
     else:
         if _draws() != draws:
             warnings.warn(library.RANDOM, stacklevel=2)
-        return result, False
+        return result
     with calls.noting_unread() as unread:
         try:
-            return trace(lambda fun: functools.partial(calls.outermost, fun)), True
+            return trace(_as_python), True
         except (TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
             cause = error.__cause__ or error
             kinds = *type(error).__mro__, *type(cause).__mro__

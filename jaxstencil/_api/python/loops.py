@@ -80,7 +80,7 @@ def while_loop(paths: Paths, test: Block, body: Block, *, is_endless: bool) -> N
             return
         exits, rolled = len(paths.waiting) - mark, functools.partial(_Rolled, paths, test, body)
         if going is not True or exits > (0 if is_endless else _MOST_TRACED_EXITS):
-            return rolled().run(going)
+            return rolled().run(going, is_endless=is_endless)
         if may_guess and (exits or trip == _LONGEST_UNROLLED):
             may_guess = False
             if _has_traced_work(paths, before, mark) and _guess(paths, rolled().run):
@@ -147,7 +147,7 @@ class _Rolled:
         self.facts: set[Fact] = set()
         self.first_key = next(paths.keys)
 
-    def run(self, going: Any = True) -> None:
+    def run(self, going: Any = True, *, is_endless: bool = False) -> None:
         paths, live = self.paths, self.paths.trace.live
         going = jnp.asarray(going if live is True else live & going)
         with hidden(paths, going, False, False, UNBOUND) as own:
@@ -163,6 +163,8 @@ class _Rolled:
             broke, returned, result = (x.get() for x in own[1:])
         if isinstance(result, Spoiled):
             raise TypeError(f"This loop returns {result.reason}. Return values of one shape.")
+        if is_endless and values.is_traced(returned) and not values.is_traced(broke):
+            _jump(RETURN, result)
         for end, test in (RETURN, returned), (BREAK, broke):
             if values.is_traced(test):
                 paths.split(test, functools.partial(_jump, end, result), lambda: None)

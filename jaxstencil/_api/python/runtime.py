@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstencil._api.python import arrays, loops, values
+from jaxstencil._api.python import arrays, loops, suspects, values
 from jaxstencil._api.python.arrays import Array, plain
 from jaxstencil._api.python.paths import (
     BREAK,
@@ -51,10 +51,6 @@ _OPERATORS = {
 }
 _COMPARISONS = ("Eq", "NotEq", "Lt", "LtE", "Gt", "GtE")
 _ARITHMETIC = ("Add", "Sub", "Mult", "Pow", "LShift", "UAdd", "USub")
-
-
-def current_paths() -> Paths:
-    return _current.get()
 
 
 def function(body: Block, own: Sequence[str], outer: Sequence[str] = ()) -> Any:
@@ -144,7 +140,9 @@ def logical(kind: str, first: Block, *others: Block) -> Any:
     value = first()
     if not others:
         return value
-    sides = lambda: logical(kind, *others), lambda: value
+    # A bool is known on the side that it decides, so `test and False` is known too.
+    is_test = _is_bool(value) and values.is_traced(value) and not value.ndim
+    sides = lambda: logical(kind, *others), lambda: kind == "Or" if is_test else value
     return choose(value, *sides[:: 1 if kind == "And" else -1])
 
 
@@ -156,6 +154,7 @@ def compare(left: Any, link: tuple[str, Block], *others: tuple[str, Block]) -> A
     elif "Is" not in kind:
         value = operate(kind, left, right)
     elif isinstance(right, bool) and _is_bool(left) and values.is_traced(left):
+        suspects.confirm()
         value = left == right if kind == "Is" else left != right
     else:
         value = _OPERATORS[kind](left, right)
@@ -230,6 +229,9 @@ def _is_bool(x: Any) -> bool:
 
 def augmented(kind: str, old: Any, other: Any) -> Any:
     if isinstance(old, Array) and old.is_numpy:
+        held = (x for each in _current.get().variables for x in arrays.reachable(each.get()))
+        if sum(x is old.base for x in held) > 1:
+            suspects.confirm()
         old.write(..., plain(operate(kind, old, other)))
         return old
     if isinstance(old, list | dict | set):

@@ -19,7 +19,8 @@ from jaxstencil._api.rings.items import Layout, as_mask, whole_number
 from jaxstencil._api.rings.owner import Owner
 from jaxstencil._api.rings.priorities import checked_priorities, for_items
 from jaxstencil._api.rings.priority_ring import PriorityRing, check_streams
-from jaxstencil._api.rings.ring import Ends, Ring
+from jaxstencil._api.rings.ring import Ring
+from jaxstencil._api.rings.sequences import Ends
 from jaxstencil._api.rings.staging import on_host
 from jaxstencil._api.rings.update import checked_ids, ring_update
 from jaxstencil._base import compat
@@ -174,7 +175,7 @@ class RingBuffer:
         *,
         before: int = 0,
         after: int = 0,
-        ends: Ends = None,
+        ends: Ends | None = None,
         streams: bool | None = None,
     ) -> Any:
         """As the ring's `sample_windows`."""
@@ -185,7 +186,13 @@ class RingBuffer:
             return owner.sample(key, n, True, streams, window)
 
     def sample_sequences(
-        self, key: Any, n: int, length: int, *, ends: Ends = None, streams: bool | None = None
+        self,
+        key: Any,
+        n: int,
+        length: int,
+        *,
+        ends: Ends | None = None,
+        streams: bool | None = None,
     ) -> sampling.Sample:
         """As `Ring.sample_sequences`."""
         if self._prioritized:

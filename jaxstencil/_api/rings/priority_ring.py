@@ -11,7 +11,7 @@ from jaxstencil._api.rings import context, items, ranking, sampling, stored
 from jaxstencil._api.rings.cells import Table
 from jaxstencil._api.rings.held import AnyRing, State, empty_state, flattening, state_of
 from jaxstencil._api.rings.ranking import PrioritySample, Ranking
-from jaxstencil._api.rings.ring import Ends
+from jaxstencil._api.rings.sequences import Ends
 from jaxstencil._api.rings.windows import Window
 
 
@@ -47,7 +47,7 @@ class PriorityRing(AnyRing):
         *,
         before: int = 0,
         after: int = 0,
-        ends: Ends = None,
+        ends: Ends | None = None,
         streams: bool | None = None,
     ) -> PrioritySample:
         """As `Ring.sample_windows`. The probabilities and ids are those of the drawn items."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +11,7 @@ from jaxstencil._api.rings import context, items, predicate, sampling, sequences
 from jaxstencil._api.rings.cells import Table
 from jaxstencil._api.rings.held import AnyRing, State, empty_state, flattening, state_of
 from jaxstencil._api.rings.sampling import Sample
-
-Ends = Callable[[Any], Any] | None
+from jaxstencil._api.rings.sequences import Ends
 
 
 class Ring(AnyRing):
@@ -60,7 +58,7 @@ class Ring(AnyRing):
         *,
         before: int = 0,
         after: int = 0,
-        ends: Ends = None,
+        ends: Ends | None = None,
         streams: bool = False,
     ) -> Sample:
         """`n` uniform draws, each at place `before` among `before + 1 + after` consecutive items.
@@ -78,7 +76,7 @@ class Ring(AnyRing):
         return self._after_reading(drawn)
 
     def sample_sequences(
-        self, key: Any, n: int, length: int, *, ends: Ends = None, streams: bool = False
+        self, key: Any, n: int, length: int, *, ends: Ends | None = None, streams: bool = False
     ) -> Sample:
         """`n` runs of `length` consecutive items, drawn uniformly and with replacement.
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jaxstencil._api.arguments.convert import as_array_if_data, as_wide_array, is_data, is_ready
-from jaxstencil._api.arguments.static import unwrap_static, wrap_static
+from jaxstencil._api.arguments.static import Watch, unwrap_static
 from jaxstencil._api.stencils.capture import Captured, capture
 from jaxstencil._api.stencils.fields import Parameters, find_fields
 from jaxstencil._api.stencils.options import Options
@@ -24,7 +24,7 @@ class Decorated(abc.ABC):
         if not callable(fun):
             raise TypeError(f"{self._kind} takes a function, got {fun!r}. Options go by keyword.")
         functools.update_wrapper(self, fun, updated=())
-        self._fun, self._options = fun, options
+        self._fun, self._options, self._watch = fun, options, Watch()
         self._parameters = Parameters.of(fun)
         if unknown := set(options.standard_indexing) - self._parameters.names:
             raise ValueError(
@@ -71,7 +71,7 @@ class Decorated(abc.ABC):
             # Wide integers pass, since an `out` from `np.empty` may hold anything.
             converted = lambda x: as_wide_array(x, "out") if is_data(x) else x
             out = jax.tree.map(converted, out, is_leaf=is_data)
-        return wrap_static((args, kwargs, out))
+        return self._watch.wrapped((args, kwargs, out))
 
     @abc.abstractmethod
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...

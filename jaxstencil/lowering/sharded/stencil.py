@@ -53,9 +53,8 @@ def spread(
 
     if (placement := Placement.of_types(kernel, list(map(jax.typeof, arrays)))) is None:
         return placed(backend.placement if isinstance(backend, Placed) else None, *arrays)
-    run = lambda *arrays: dict(enumerate(placed(placement.automatic(), *arrays)))
-    shardings = [aval.sharding for aval in occasion.result_types]
-    return list(without_types(run, placement.mesh, shardings, *arrays).values())
+    run = functools.partial(placed, placement.automatic())
+    return without_types(run, placement.mesh, [x.sharding for x in occasion.result_types], *arrays)
 
 
 def typed(aval: Any, axes: Sequence[int], kernel: Kernel, placement: Placement) -> Any:

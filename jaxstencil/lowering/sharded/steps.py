@@ -186,11 +186,11 @@ def _run_grid(
             chunk, count, arrays[:size], tables(arrays[size:]), loop, depth, together=2
         )
 
-    run = lambda *arrays: dict(enumerate(seams.on_shards(on_shard, arrays, ins, outs)))
+    run = lambda *arrays: list(seams.on_shards(on_shard, arrays, ins, outs))
     if mesh := next((x.sharding.mesh for x in map(jax.typeof, fields) if is_sharded(x)), None):
         spec = lambda axes: seams.placement.spec(axes, seams.rank)
         shardings = [jax.NamedSharding(mesh, spec(axes)) for axes in outs]
         results = without_types(run, mesh, shardings, count, *fields, *operands)
     else:
         results = run(count, *fields, *operands)
-    return list(results.values())[:size], list(results.values())[size:]
+    return results[:size], results[size:]

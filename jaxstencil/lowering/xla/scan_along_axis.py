@@ -22,9 +22,8 @@ def lower(*arrays: Any, recurrence: Recurrence) -> list[Any]:
     if not mesh.explicit_axes:
         return _loop(recurrence, arrays)
     # Not every operation of a step has a rule for the type of its result on such a mesh.
-    run = lambda *arrays: dict(enumerate(_loop(recurrence, arrays)))
     splits = list(map(sharding, recurrence.result_layouts))
-    return list(without_types(run, mesh, splits, *arrays).values())
+    return without_types(lambda *arrays: _loop(recurrence, arrays), mesh, splits, *arrays)
 
 
 def _loop(recurrence: Recurrence, arrays: Sequence[Any]) -> list[Any]:

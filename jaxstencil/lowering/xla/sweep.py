@@ -34,8 +34,8 @@ def lower(*arrays: Any, sweep: Sweep) -> list[Any]:
         return _loop(sweep, fronts, arrays)
     rank = len(kernel.shape)
     split = jax.NamedSharding(placement.mesh, placement.spec(range(rank), rank))
-    run = lambda *arrays: dict(enumerate(_loop(sweep, fronts, arrays)))
-    return list(without_types(run, placement.mesh, [split] * sweep.shown, *arrays).values())
+    run = lambda *arrays: _loop(sweep, fronts, arrays)
+    return without_types(run, placement.mesh, [split] * sweep.shown, *arrays)
 
 
 def _loop(sweep: Sweep, fronts: Fronts, arrays: Sequence[Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxstencil._base import compat
+from jaxstencil._ir import graph, jaxprs
 from jaxstencil._ir.jaxprs import call, of_some
 from jaxstencil._ir.loop import Loop
 from jaxstencil.primitives.batch_axes import in_front
@@ -161,13 +162,8 @@ def _tangent_transpose(
 ) -> list[Any]:
     size = len(jaxpr.in_avals)
     wanted = [i for i, x in zip(moved.inputs, arrays[size:]) if ad.is_undefined_primal(x)]
-    given = {
-        i: ad.instantiate_zeros(cotangent)
-        for i, cotangent in zip(moved.outputs, cotangents)
-        if i < loop.carries or not isinstance(cotangent, ad.Zero)
-    }
-    found = pull_back(jaxpr, loop, count, arrays[:size], given, wanted)
-    return [None] * (1 + size) + [found[i] if i in wanted else None for i in moved.inputs]
+    found = _pulled(jaxpr, loop, count, arrays[:size], dict(zip(moved.outputs, cotangents)), wanted)
+    return [None] * (1 + size) + [found.get(i) for i in moved.inputs]
 
 
 def _transpose(
@@ -182,9 +178,43 @@ def _transpose(
     linear = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
     at_zero = [ad.zeros_like_aval(x.aval) if i in linear else x for i, x in enumerate(arrays)]
     moved = _perturbation(jaxpr, loop, set(linear))
-    given = {i: ad.instantiate_zeros(cotangents[i]) for i in moved.outputs}
-    found = pull_back(jaxpr, loop, count, at_zero, given, linear)
-    return [None, *(found[i] if i in linear else None for i in range(len(arrays)))]
+    found = _pulled(jaxpr, loop, count, at_zero, {i: cotangents[i] for i in moved.outputs}, linear)
+    return [None, *map(found.get, range(len(arrays)))]
+
+
+def _pulled(
+    jaxpr: core.ClosedJaxpr,
+    loop: Loop,
+    count: Any,
+    primals: Sequence[Any],
+    cotangents: dict[int, Any],
+    wanted: Sequence[int],
+) -> dict[int, Any]:
+    """Follows cotangents back round the loop, and leaves out a carry's that stays zero too."""
+    live = {i for i, x in cotangents.items() if not isinstance(x, ad.Zero)}
+    idle = {loop.consts + i for i in cotangents if i < loop.carries and i not in live}
+    while live and idle and (reached := _reached(jaxpr, sorted(live), sorted(idle))):
+        live |= {i - loop.consts for i in reached}
+        idle -= reached
+    if not (live and (wanted := [i for i in wanted if i not in idle])):
+        return {}
+    given = {i: ad.instantiate_zeros(cotangents[i]) for i in sorted(live)}
+    found = pull_back(jaxpr, loop, count, primals, given, wanted)
+    return {i: found[i] for i in wanted}
+
+
+def _reached(jaxpr: core.ClosedJaxpr, outputs: Sequence[int], inputs: Sequence[int]) -> set[int]:
+    """Those of a step's inputs that get a cotangent from these of its outputs."""
+
+    def pull(given: list[Any], primals: list[Any]) -> Sequence[Any]:
+        chosen = lambda xs: [y for i, y in enumerate(call(jaxpr, *xs)) if i in outputs]
+        return jax.vjp(of_some(chosen, primals, inputs), *(primals[i] for i in inputs))[1](given)
+
+    with compat.plain_control_flow():
+        traced = jaxprs.trace(pull, [jaxpr.out_avals[i] for i in outputs], jaxpr.in_avals)
+    found = graph.as_graph(traced)[1]
+    moving = graph.depending_on(found, range(len(outputs)).__contains__)
+    return {i for i, value in zip(inputs, found) if value in moving}
 
 
 ad.primitive_jvps[steps_p] = _jvp

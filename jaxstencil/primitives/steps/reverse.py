@@ -23,7 +23,7 @@ def pull_back(
     cotangents: Arrays,
     wanted: Sequence[int],
 ) -> Arrays:
-    """The cotangents of the `wanted` inputs. `cotangents` has every carry that has a tangent."""
+    """The cotangents of the `wanted` inputs. `cotangents` has every carry that ever gets one."""
     consts, carry, xs = map(dict, loop.inputs(list(enumerate(primals))))
     carried = {i: x for i, x in cotangents.items() if i < loop.carries}
     rows = xs, {i: x for i, x in cotangents.items() if i >= loop.carries}

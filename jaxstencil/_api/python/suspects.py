@@ -1,0 +1,75 @@
+"""Finds functions that JAX can trace, but might silently give another meaning than Python does.
+
+JAX drops the effect of `values.sort()`, and of `+=` on an array that has another name too, and no
+traced value `is True`. Bytecode can only raise the suspicion. A translated run then settles it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dis
+import functools
+import re
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from jaxstencil._base import compat
+
+_LIBRARIES = (*map(sysconfig.get_path, ("purelib", "platlib", "stdlib")), compat.OWN_FOLDER)
+_SORTS = re.compile(r"LOAD_\w+ 'sort'\n(.*\n){0,4}CALL.*\nPOP_TOP")
+_IS_BOOL = re.compile(r"LOAD_CONST (True|False)\nIS_OP")
+_COPIES = re.compile(r"LOAD_\w+ '(copy|flatten)'")
+_UPDATES = re.compile(r"BINARY_OP \S+=$", re.MULTILINE)
+
+_found: contextvars.ContextVar[list[bool]] = contextvars.ContextVar("found")
+
+
+def is_suspect(fun: Any) -> bool:
+    """It looks at the user's helpers too."""
+    pending, seen, listings, has_numpy = [fun], set(), [], False
+    while pending:
+        has_numpy |= (each := pending.pop()) is np
+        while isinstance(each, functools.partial) or hasattr(type(each), "__func__"):
+            each = each.func if isinstance(each, functools.partial) else each.__func__
+        if not isinstance(each, FunctionType) or each in seen:
+            continue
+        seen.add(each)
+        if not each.__code__.co_filename.startswith(_LIBRARIES):
+            listing, names = _read(each.__code__)
+            listings.append(listing)
+            pending += [each.__globals__.get(name) for name in names]
+            for cell in each.__closure__ or ():
+                with contextlib.suppress(ValueError):
+                    pending.append(cell.cell_contents)
+    text = "\n".join(listings)
+    may_update = (has_numpy or _COPIES.search(text)) and _UPDATES.search(text)
+    return bool(may_update or _SORTS.search(text) or _IS_BOOL.search(text))
+
+
+@functools.lru_cache(maxsize=256)
+def _read(code: CodeType) -> tuple[str, frozenset[str]]:
+    """A line for each instruction, and the names, of it and of the functions defined in it."""
+    argument = lambda x: x.argrepr if x.opname == "BINARY_OP" else repr(x.argval)[:20]
+    lines = [f"{x.opname} {argument(x)}" for x in dis.get_instructions(code)]
+    inner = [_read(x) for x in code.co_consts if isinstance(x, CodeType)]
+    names = frozenset(code.co_names).union(*(names for _, names in inner))
+    return "\n".join([*lines, *(listing for listing, _ in inner)]), names
+
+
+@contextlib.contextmanager
+def on_trial() -> Iterator[list[bool]]:
+    """The list is empty unless the code that runs does one of those things."""
+    token = _found.set([])
+    try:
+        yield _found.get()
+    finally:
+        _found.reset(token)
+
+
+def confirm() -> None:
+    _found.get([]).append(True)
