@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 from jaxstencil import extend, stencil, sweep
+from jaxstencil._api.conformance import check
 from jaxstencil.extend import Unsupported, check_backend, register_lowering, stencil_p
 from tests.reference import noise
 
@@ -72,7 +73,10 @@ def only_vectors(change):
     return rule
 
 
-def test_check_backend_reports_each_mismatch():
+def test_check_backend_reports_each_mismatch(monkeypatch):
+    names = "stencil/wrap", "stencil/rank 1", "stencil/integers", "stencil/NaN stays local"
+    cases = {name: case for name, case in check.all_cases().items() if name in names}
+    monkeypatch.setattr(check, "all_cases", lambda: cases)
     register_lowering(stencil_p, "last cell", only_vectors(lambda x: x.at[-1].add(1)))
     register_lowering(stencil_p, "no NaN", only_vectors(jnp.nan_to_num))
     with pytest.raises(AssertionError, match=r"(?s)differs from 'xla'.*stencil/rank 1.*integers"):

@@ -106,3 +106,17 @@ def test_the_conformance_cases_notice_a_wrong_operation(name, monkeypatch):
     with pytest.raises(AssertionError, match="in result"):
         for case in "functions", "operations on floats", "operations on integers":
             check_case(all_cases()[f"stencil/{case}"], "own")
+
+
+def test_lifted_code_may_hold_tables_loops_and_casts():
+    def kernel(a):
+        return lax.while_loop(lambda y: y > 1, lambda y: y / 2, 9 * abs(a[1]))
+
+    def program(backend, x, table):
+        halved = stencil(kernel, boundary="wrap", backend=backend)(x)
+        return table[(jnp.roll(halved, 2) * 299).astype(int)] + x
+
+    arguments, ours = (noise(70), noise(300)), lambda *xs: program("own", *xs)
+    fused = jaxstencil.fuse(ours, backend="own")
+    assert "a pass, of 1 stencil" in jaxstencil.explain(fused, *arguments)
+    np.testing.assert_array_equal(fused(*arguments), program("xla", *arguments))

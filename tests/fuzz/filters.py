@@ -43,12 +43,18 @@ def image(dice, dtype):
         weights = dice.integers(-2, 3, size) * footprint
         options["weights"] = weights / weights.size if is_float(dtype) else weights
         options["output"] = None if is_float(dtype) else np.int32
+
+    def expected(x):
+        if name in _ORDERED and x.ndim == 1:  # SciPy would ignore the holes of a footprint.
+            return getattr(scipy.ndimage, name)(x[None], **options | {"axes": [1]})[0]
+        return getattr(scipy.ndimage, name)(x, **options)
+
     shown = {key: getattr(x, "shape", x) for key, x in options.items()}
     return Program(
         f"{name} {shape=} {shown}",
         [values(shape, dtype)],
         lambda backend, x: [getattr(jaxstencil.ndimage, name)(x, **options)],
-        lambda x: [getattr(scipy.ndimage, name)(x, **options)],
+        lambda x: [expected(x)],
         UNNAMED,
     )
 

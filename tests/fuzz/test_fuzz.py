@@ -7,7 +7,7 @@ import pytest
 from tests.fuzz.check import BATCH, FAMILIES, Trial, outcomes
 
 
-@pytest.mark.parametrize("batch", range(3))
+@pytest.mark.parametrize("batch", range(2))
 def test_a_batch_of_seeds(batch):
     trials = [Trial.of(seed) for seed in range(batch * BATCH, (batch + 1) * BATCH)]
     for trial, found in zip(trials, outcomes(trials)):

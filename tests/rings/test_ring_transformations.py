@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 from jaxstencil import PriorityRing, Ring, ring_extend, ring_insert, ring_prioritize, ring_update
+from jaxstencil.primitives.ring_read import read_rows
 
 XS = np.random.default_rng(0).uniform(-1, 1, 9).astype(np.float32)
 # This kind compiles in a fraction of the time.
@@ -204,3 +205,10 @@ def test_explicit_and_manual_axes():
     with jax.set_mesh(mesh):
         for each in fun, jax.shard_map(fun, in_specs=spec, out_specs=spec):
             assert [x.sharding.spec[0] for x in jax.eval_shape(each, xs)] == ["lanes"] * 3
+
+
+def test_a_native_read_has_a_transpose():
+    leaf, places = np.zeros((9, 3), np.float32), np.int32([4, 1, 4])
+    read = lambda leaf: read_rows([leaf], [places], masked=False, backend="llvm")
+    (found,) = jax.linear_transpose(read, leaf)([np.ones((3, 3), np.float32)])
+    assert found[:, 0].tolist() == [0, 1, 0, 0, 2, 0, 0, 0, 0]

@@ -69,6 +69,9 @@ def calls(draw, name):
 
 def scipys(name, x, options):
     """On a padded array, since SciPy reflects wrongly where a window is much the wider."""
+    # In 1-D its rank filters ignore the holes of a footprint, and garble a wider output.
+    if x.ndim == 1 and "axes" in options:
+        return scipys(name, x[None], options | {"axes": [1]})[0]
     modes = {"reflect": "symmetric", "grid-mirror": "symmetric", "mirror": "reflect"}
     if options["mode"] not in modes or name.startswith(("gauss", "sobel", "prewitt", "laplace")):
         return getattr(scipy.ndimage, name)(x, **options)
@@ -86,8 +89,9 @@ def test_signatures_are_scipys(name):
     assert described(ours) == described(theirs)
 
 
-@examples(1.5)
-@hypothesis.given(name=st.sampled_from(ndimage.__all__), data=st.data())
+@pytest.mark.parametrize("name", ndimage.__all__)
+@examples(0.15)
+@hypothesis.given(data=st.data())
 def test_random_arguments(name, data, x64):
     x, options = data.draw(calls(name))
     got, expected = np.asarray(getattr(ndimage, name)(x, **options)), scipys(name, x, options)
