@@ -239,6 +239,8 @@ def cast(x: Any, dtype: np.dtype) -> Any:
     """As C does: a float loses its fraction, and an integer that does not fit wraps round."""
     if dtype.kind not in "biu" or not jnp.issubdtype(x.dtype, jnp.floating):
         return x.astype(dtype)
+    if dtype == np.uint32 and x.dtype == np.float64:
+        return x.astype(np.int64).astype(dtype)
     if dtype.kind == "u" and dtype.itemsize >= 4:
         return jnp.where(x < 0, -(-x).astype(dtype), x.astype(dtype))
     return x.astype(dtype if dtype.itemsize >= 4 else np.int32).astype(dtype)
