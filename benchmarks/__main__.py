@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 
@@ -11,21 +12,36 @@ from benchmarks import harness
 
 DOCS = harness.RESULTS.parent.parent / "docs"
 MARKER = "<!-- `python -m benchmarks` writes everything below this line. -->"
+# Each area's title, and a pattern for the jobs that the page shows. It has every one that a peer
+# wins at its own job.
 AREAS = {
-    "programs": "Ordinary JAX",
-    "stepping": "Time stepping",
-    "gradients": "Gradients of loops",
-    "schedules": "Schedules and the choice of back end",
-    "stencils": "Single stencils",
-    "sweeps": "Sweeps",
-    "kernels": "Branches, channels, random numbers and other types",
-    "windows": "Large windows",
-    "masks": "Masked loops",
-    "views": "Strided views",
-    "rings": "Ring buffers",
-    "replay": "Replay memories",
-    "recurrences": "Recurrences",
-    "sharding": "Several devices",
+    "programs": (
+        "Ordinary JAX",
+        r"heat|a Yee|D2Q9|Harris|conjugate|a multigrid|JAX-CFD|Veros|XLB|`grad.*Jacobi|the worst",
+    ),
+    "stepping": ("Time stepping", r".* steps$(?<!200 steps)"),
+    "gradients": ("Gradients of loops", r"2-D wave.*constant|3-D elasticity|a seismic"),
+    "schedules": ("Schedules and the choice of back end", r".*the worst"),
+    "stencils": ("Single stencils", r"5-point, 4096x4096$|pullback.*edge$|31x31|first|a repeated"),
+    "sweeps": ("Sweeps", r"Gauss-Seidel, 2048² f..$|time warping|Floyd"),
+    "kernels": (
+        "Branches, channels, random numbers and other types",
+        r"24 neigh|colour.*last|`jax.random|16K|the Ising|complex|heat in bfloat16",
+    ),
+    "windows": (
+        "Large windows",
+        r"median \d|minimum 31|mean|Gaussian|bilateral|Harris|(gaussian|median|minimum)_filter\("
+        r"|rolling.median.* 101|first call of a 101x101 median",
+    ),
+    "masks": ("Masked loops", r"Mandelbrot, |Ei.*magnitudes|100 trips.*, 1K scalars|gradients"),
+    "views": ("Strided views", r"rolling|weighted|diagonals.*32, donated, array"),
+    "rings": ("Ring buffers", r"eager ring_insert, NumPy|RingBuffer|an insert|sample 1,024$"),
+    "replay": ("Replay memories", r"(insert|the same|append).*, 4 wide|.*one array|32 such"),
+    "recurrences": (
+        "Recurrences",
+        r"EMA.*last|sosfilt.*f64|lfilter|Kalman|ewm.*1,000,000|an eager.*state.* 256",
+    ),
+    "sharding": ("Several devices", r"Jacobi"),
 }
 # The area, the job, its peers, and a short name.
 HEADLINES = [
@@ -76,11 +92,11 @@ CURVES = {
 }
 
 
-def section(title, record):
+def section(title, shown, record):
     lines = [f"## {title}", "", f"{record['machine']}.", ""]
     lines += ["| job | jaxstencil | peers: their time, and its ratio to ours |", "|---|---|---|"]
     for row in record["rows"]:
-        if row["job"].startswith("curve: "):
+        if not re.match(shown, row["job"]):
             continue
         if "peers" not in row:
             lines.append(f"| {row['job']} | {harness.rounded(row['value'])} {row['unit']} | |")
@@ -137,7 +153,7 @@ def main():
         subprocess.run([sys.executable, "-m", f"benchmarks.{area}"], check=True)
     records = {area: json.loads((harness.RESULTS / f"{area}.json").read_text()) for area in AREAS}
     page = DOCS / "benchmarks.md"
-    sections = [section(title, records[area]) for area, title in AREAS.items()]
+    sections = [section(*AREAS[area], records[area]) for area in AREAS]
     page.write_text("\n\n".join([page.read_text().partition(MARKER)[0] + MARKER, *sections]) + "\n")
     draw(records)
     draw_curves(records["windows"]["rows"])
