@@ -14,12 +14,20 @@ from jaxstencil._api.conformance.check import all_cases, check_case
 from jaxstencil.lowering.llvm import compiler, host, launcher
 from tests.reference import noise
 
+# Each primitive, and the operations whose instructions differ most. An emulator takes 6 s for each.
+ON_ARM = """as_strided/diagonals, masked_while/masked and limited, programs/a pullback,
+    ring_insert/one item, scan_along_axis/last axis, sweep/with a source, stencil/walls,
+    stencil/operations on floats, stencil/operations on integers, stencil/table and f16,
+    stencil/large window, stencil/f64"""
+ON_ARM = {name.strip() for name in ON_ARM.split(",")}
+assert set(all_cases()) >= ON_ARM
+
 
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, id=name, marks=[pytest.mark.arm] * (k % 3 == 0))
-        for k, (name, case) in enumerate(all_cases().items())
+        pytest.param(case, id=name, marks=[pytest.mark.arm] * (name in ON_ARM))
+        for name, case in all_cases().items()
     ],
 )
 def test_conformance(case):

@@ -54,6 +54,10 @@ class Watch:
     def __init__(self) -> None:
         self._seen: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
+    def __reduce__(self) -> Any:
+        """A function that is sent to another process is compiled again there."""
+        return Watch, ()
+
     def wrapped(self, tree: Any) -> Any:
         """As `wrap_static`."""
         for leaf in filter(_is_known_by_identity, jax.tree.leaves(tree)):
