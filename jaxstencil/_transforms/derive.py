@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from jaxstencil._ir.kernel import (
     with_spans,
 )
 from jaxstencil._ir.sweep import Sweep
+from jaxstencil._transforms import custom_rules
 
 
 def batch(kernel: Kernel, size: int, batched: Sequence[bool]) -> Kernel:
@@ -83,6 +84,13 @@ def tangent(
         [kernel.kept[i] for i in covered],
     )
     return derived, used, covered
+
+
+def values_under_jvp(kernel: Kernel, perturbed: Container[int]) -> Sequence[graph.Value]:
+    """The body that gives the results that go with `tangent`."""
+    return custom_rules.values_of_graph(
+        kernel.body, lambda read: isinstance(read, Tap) and read.operand in perturbed
+    )
 
 
 def depending_on(body: Sequence[graph.Value], operands: set[int]) -> set[graph.Value]:

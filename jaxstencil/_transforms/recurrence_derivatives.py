@@ -23,6 +23,7 @@ from jaxstencil._ir import graph
 from jaxstencil._ir.graph import Request, Value
 from jaxstencil._ir.jaxprs import of_some
 from jaxstencil._ir.recurrence import MOST_IN_REGISTERS, Layout, Recurrence, assemble, collect
+from jaxstencil._transforms import custom_rules
 from jaxstencil._transforms.sparse_sums import with_sparse_sums
 
 Apply = Callable[[Recurrence, Sequence[Any]], list[Any]]
@@ -40,8 +41,8 @@ class _Label(NamedTuple):
 
 def tangent(
     recurrence: Recurrence, primals: Sequence[Any], tangents: Mapping[int, Any], apply: Apply
-) -> dict[int, Any]:
-    """The tangents of the results that are not zero, given those of some operands."""
+) -> tuple[list[Any], dict[int, Any]]:
+    """The results, and those of their tangents that are not zero."""
     items, count = recurrence.items(primals), len(recurrence.updates)
     perturbed = set(tangents)
     while True:
@@ -50,6 +51,10 @@ def tangent(
         if reached <= perturbed:
             break
         perturbed |= reached
+
+    body = tuple(custom_rules.values_of_graph(recurrence.body, perturbed.__contains__))
+    own = dataclasses.replace(recurrence, updates=body[:count], outputs=body[count:])
+    values = apply(recurrence if body == recurrence.body else own, primals)
 
     states = sorted(i for i in perturbed if i < count)
     covered = [i for i in derivatives if i >= count]
@@ -75,7 +80,7 @@ def tangent(
         return tangents[number] if number in tangents else _zeros(items[number])
 
     results = apply(derived, [operand(*label) for label in labels])
-    return dict([*zip(states, results), *zip(covered, results[len(derived.updates) :])])
+    return values, dict([*zip(states, results), *zip(covered, results[len(derived.updates) :])])
 
 
 def _tangent_step(

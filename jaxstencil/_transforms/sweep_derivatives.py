@@ -39,16 +39,19 @@ def tangent(
 ) -> tuple[list[Any], dict[int, Any]]:
     """The results, and those of their tangents that are not zero."""
     kernel = sweep.kernel
-    whole, used = sweep.showing(range(len(kernel.body)))
-    results = apply(whole, [primals[i] for i in used])
-    arrays = [*primals, *(results[i] for i in sweep.fed)]
-    avals, perturbed = list(map(jax.typeof, arrays)), sorted(tangents)
+    avals, perturbed = sweep.operands(list(map(jax.typeof, primals))), sorted(tangents)
     while True:
         derived, sources, covered = derive.tangent(kernel, avals, perturbed)
         reached = [i for i, x in sweep.feeds.items() if x in covered and i not in perturbed]
         if not reached:
             break
         perturbed += reached
+    body = derive.values_under_jvp(kernel, perturbed)
+    whole, used = make_sweep(
+        kernel.shape, sweep.reverse, kernel.extensions, body, sweep.feeds, range(len(body))
+    )
+    results = apply(whole, [primals[i] for i in used])
+    arrays = [*primals, *(results[i] for i in sweep.fed)]
     moved = {k: perturbed[i - len(arrays)] for k, i in enumerate(sources) if i >= len(arrays)}
     feeds = {k: covered.index(sweep.feeds[i]) for k, i in moved.items() if i in sweep.feeds}
     shown = [k for k, result in enumerate(covered) if result < sweep.shown]

@@ -18,6 +18,7 @@ from jaxstencil._base import compat
 from jaxstencil._compiler.pipeline.opened import opened
 from jaxstencil._ir import graph, jaxprs
 from jaxstencil._ir.jaxprs import Jaxpr, call, of_some, pick, place
+from jaxstencil._transforms.custom_rules import values_of_jaxpr
 from jaxstencil.lowering import built_in, registry
 from jaxstencil.primitives.batch_axes import in_front
 from jaxstencil.primitives.stencil import stencil_p
@@ -35,8 +36,8 @@ def bind_fused(jaxpr: Jaxpr, arrays: Sequence[Any], backend: str) -> list[Any]:
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, backend: str
 ) -> tuple[list[Any], list[Any]]:
-    results = fused_p.bind(*primals, jaxpr=jaxpr, backend=backend)
     moving = [i for i, tangent in enumerate(tangents) if is_nonzero(tangent)]
+    results = fused_p.bind(*primals, jaxpr=values_of_jaxpr(jaxpr, moving), backend=backend)
     _, moved = compat.jvp_jaxpr(jaxpr, [i in moving for i in range(len(primals))])
     moved = [
         flag and x.to_tangent_aval().dtype != jax.float0 for flag, x in zip(moved, jaxpr.out_avals)

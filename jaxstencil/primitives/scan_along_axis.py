@@ -61,10 +61,11 @@ def _batch(
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, recurrence: Recurrence, backend: str
 ) -> tuple[list[Any], list[Any]]:
-    results = scan_along_axis_p.bind(*primals, recurrence=recurrence, backend=backend)
-    given = {i: tangent for i, tangent in enumerate(tangents) if is_nonzero(tangent)}
     apply = functools.partial(apply_recurrence, backend=backend)
-    found = recurrence_derivatives.tangent(recurrence, primals, given, apply) if given else {}
+    if given := {i: tangent for i, tangent in enumerate(tangents) if is_nonzero(tangent)}:
+        results, found = recurrence_derivatives.tangent(recurrence, primals, given, apply)
+    else:
+        results, found = apply(recurrence, primals), {}
     return results, [
         found[i] if i in found else zero_tangent(result) for i, result in enumerate(results)
     ]

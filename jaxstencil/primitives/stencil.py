@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching
 from jaxstencil._base import meshes
 from jaxstencil._compiler.windows import derivatives
 from jaxstencil._ir.jaxprs import of_some
-from jaxstencil._ir.kernel import Kernel
+from jaxstencil._ir.kernel import Kernel, make_kernel
 from jaxstencil._ir.kernel_view import KernelView, on_kernel
 from jaxstencil._ir.placement import Placed, Placement, backend_name, without_types
 from jaxstencil._transforms import adjoint, derive
@@ -58,9 +58,12 @@ def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, backend: str | Placed
 ) -> tuple[list[Any], list[Any]]:
     """The tangent stencil reads the primal operands again, so they are the only residuals."""
-    results = stencil_p.bind(*primals, kernel=KernelView(kernel), backend=backend)
     avals = [jax.typeof(primal) for primal in primals]
     perturbed = [i for i, tangent in enumerate(tangents) if is_nonzero(tangent)]
+    own, used = kernel, list(range(len(primals)))
+    if (body := derive.values_under_jvp(kernel, perturbed)) is not kernel.body:
+        own, used = make_kernel(kernel.shape, kernel.extensions, body, kernel.kept)
+    results = stencil_p.bind(*(primals[i] for i in used), kernel=KernelView(own), backend=backend)
     result_tangents = [zero_tangent(result) for result in results]
     if perturbed and (in_passes := _in_passes(kernel, avals, perturbed, backend)) is not None:
         points, directions = ([each[i] for i in perturbed] for each in (primals, tangents))

@@ -62,6 +62,14 @@ def _noise(xp, x, y):
     return drawn.astype(y.dtype) / 16 + y
 
 
+@jax.custom_jvp
+def _ruled(x):
+    return jnp.arctan(x)
+
+
+_ruled.defjvp(lambda primals, tangents: jax.jvp(jnp.arctan, primals, tangents))
+
+
 FLOAT = {
     "add": lambda xp, x, y: x + y,
     "subtract": lambda xp, x, y: x - 0.7 * y,
@@ -86,6 +94,7 @@ FLOAT = {
     "bf16": functools.partial(_narrow, jnp.bfloat16),
     "table": _looked_up,
     "noise": _noise,
+    "custom rule": lambda xp, x, y: (np.arctan if xp is np else _ruled)(x * y) - y,
 }
 INTEGER = {
     "add": lambda xp, x, y: x + y,

@@ -245,6 +245,22 @@ def changed_under_another_name(a):
     return same[0]
 
 
+def changed_through_a_part(a):
+    whole = np.zeros(4)
+    _, second = np.split(whole, 2)
+    second += a[0, 0]
+    return whole[3]
+
+
+def negative_powers(a):
+    exponent = math.floor(9 * a[0, 0])
+    return 2**exponent + (-1) ** exponent
+
+
+def negative_powers_that_jax_can_trace(a):
+    return 2 ** (3 * (a[0, 0] > 0) - 40 * (a[0, 1] > 0))
+
+
 def is_true(a):
     flag = a[0, 0] > 0
     return 1.0 if flag is True else 0.0

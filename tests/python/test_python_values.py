@@ -148,3 +148,33 @@ def test_an_update_that_nothing_else_sees_keeps_the_meaning_that_jax_gives_it():
         return total[1]
 
     assert stencil(kernel)(np.float32([0, 1.5])).tolist() == [1.5, 0]
+
+
+def test_a_long_loop_keeps_pythons_integers_in_64_bits_too(x64):
+    def series(a):
+        total, factorial = 0.0, 1
+        for k in range(1, 71):
+            factorial *= k
+            total += math.fabs(a[0]) * 2**-k + math.fabs(a[0]) / factorial
+        return total
+
+    np.testing.assert_allclose(stencil(series)(np.ones(1)), math.e)
+
+
+def test_an_update_that_another_name_would_miss_is_warned_of():
+    def kernel(a):
+        row = first = a[0:2] * math.fabs(a[0])
+        row += 1
+        return first[0]
+
+    with pytest.warns(UserWarning, match="has another name") as caught:
+        stencil(kernel)(noise(3))
+    assert caught[0].filename == __file__
+
+
+def test_any_refuses_an_effect_that_it_could_not_skip():
+    def first_positive(a):
+        return hit if any((hit := a[k]) > 0 for k in range(3)) else 0.0
+
+    with pytest.raises(TypeError, match="cannot stop at a traced item"):
+        stencil(first_positive)(noise(5))

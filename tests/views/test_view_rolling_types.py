@@ -76,3 +76,10 @@ def test_integers_in_long_windows_and_many_lines(dtype, shape, window):
     got = rolling.sum(x, window, axis=0, min_count=1)
     np.testing.assert_allclose(got, totals, rtol=1e-6)
     assert (rolling.max(x, window, axis=0)[-1] == np.float32(x[-window:].max(0))).all()
+
+
+def test_a_trend_against_times_that_a_float_would_round():
+    seconds = np.int32([0, 1, 2, 4, 5, 9])
+    times, y = seconds + 1_700_000_000, np.float32(2 * seconds)
+    np.testing.assert_allclose(rolling.cov(times, y, 4)[3:], [4.375, 5, 13], 1e-6)
+    np.testing.assert_allclose(rolling.corr(y, times, 4)[3:], 1, 1e-6)

@@ -132,6 +132,18 @@ def test_corners_of_scipys_behaviour(call):
     np.testing.assert_array_equal(call(ndimage), call(scipy.ndimage), strict=True)
 
 
+def test_a_traced_cval_keeps_integers_exact():
+    x = np.int32([20_000_001, 20_000_002, 20_000_005])
+    steps = jax.jit(lambda cval: ndimage.correlate(x, [-1, 1], mode="constant", cval=cval))(0)
+    assert steps.tolist() == [20_000_001, 1, 3]
+
+
+def test_cval_has_the_range_of_a_wider_output():
+    options = {"mode": "constant", "cval": 1e5, "output": "f4"}
+    assert ndimage.correlate1d(np.ones(2, "f2"), [0.25, 0.5, 0], **options)[0] == 25000.5
+    assert ndimage.maximum_filter1d(np.ones(2, "f2"), 3, **options)[0] == 1e5
+
+
 def test_a_traced_sigma_of_zero_does_nothing():
     blur = lambda sigma: ndimage.gaussian_filter(noise(5), sigma, order=1, radius=2)
     np.testing.assert_array_equal(jax.jit(blur)(0.0), noise(5))

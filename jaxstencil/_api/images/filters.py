@@ -169,6 +169,8 @@ def ranked(x: Any, cval: Any, *, frame: Frame, rank: int, dtype: np.dtype) -> An
         return cast(x, dtype)
     if x.dtype.kind in "biu" and "constant" in frame.boundaries:
         x, cval = _for_an_extreme(x, cval, frame, dtype, is_max=rank > 0)
+    elif dtype.kind == "f" and dtype.itemsize > x.dtype.itemsize:
+        x = _able_to_hold(x, cval, frame, dtype)
     return frame.apply(pick, x, cval)
 
 
@@ -264,8 +266,11 @@ def _holds(x: Any, cval: Any, frame: Frame) -> bool:
     dtype = read_dtype(x.dtype)
     if "constant" not in frame.boundaries or dtype.kind == "c":
         return True
+    if isinstance(cval, jax.core.Tracer):
+        return np.can_cast(cval.dtype, dtype)
     if dtype.kind not in "biu":
-        return not jnp.iscomplexobj(cval)
+        with np.errstate(over="ignore"):
+            return not isinstance(cval, complex) and float(x.dtype.type(cval)) == cval
     low, high = _range_of(dtype)
     return isinstance(cval, int) and low <= cval <= high
 

@@ -2,5 +2,6 @@
 
 from jaxstencil._api.python.door import WrongGuess, explained, traced_either_way
 from jaxstencil._api.python.snapshots import with_snapshots
+from jaxstencil._api.python.values import whole_power
 
-__all__ = ["WrongGuess", "explained", "traced_either_way", "with_snapshots"]
+__all__ = ["WrongGuess", "explained", "traced_either_way", "whole_power", "with_snapshots"]

@@ -15,7 +15,7 @@ import numpy as np
 from jaxstencil._api.python import suspects
 from jaxstencil._api.python.values import is_array, is_opaque, is_traced
 
-_VIEWING_METHODS = ("ravel", "reshape", "squeeze", "swapaxes", "transpose")
+_VIEWING_METHODS = ("diagonal", "ravel", "reshape", "squeeze", "swapaxes", "transpose")
 NO_VARIABLE_SIZE = (
     "The size of an array cannot depend on a traced value. Fill what is left out with NaN and use "
     "a function such as `np.nanmedian`, or loop over `range(n)`."
@@ -76,7 +76,9 @@ class Array:
 
     def rearranged(self, pick: Callable[[Any], Any]) -> Any:
         """`pick` only moves elements. NumPy decides whether that makes a copy."""
-        if np.may_share_memory(layout := pick(self.layout), self.layout):
+        if isinstance(layout := pick(self.layout), list):
+            return [self.rearranged(lambda x, k=k: pick(x)[k]) for k in range(len(layout))]  # type: ignore[misc]
+        if np.may_share_memory(layout, self.layout):
             return View(self, pick, layout)
         return self._like(pick(self.get()))
 
@@ -89,6 +91,9 @@ class Array:
 
     def copy(self) -> Array:
         return Array(self.get(), self.owner, is_numpy=True)
+
+    def view(self, *dtype: Any) -> Any:
+        return self._like(self.get().view(*dtype)) if dtype else self.read(...)
 
     def flatten(self) -> Any:
         return Array(self.get().flatten(), self.owner, is_numpy=True)

@@ -28,7 +28,7 @@ _NEEDS_VALUE = (
     jax.errors.TracerIntegerConversionError,
 )
 _KEEP_ARRAYS = (enumerate, iter, len, list, next, reversed, tuple, zip)
-_CONSUMERS = (all, any, math.fsum, math.prod)
+_CONSUMERS = (math.fsum, math.prod)
 _CHANGES = """add append appendleft clear discard extend extendleft insert pop popitem popleft
     remove reverse rotate setdefault sort update""".split()
 
@@ -112,6 +112,8 @@ def _call_foreign(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _call_numpy(fun, args, kwargs)
     if args and isinstance(args[0], list | dict | set) and library.may_change_first(fun):
         runtime.changing(args[0])
+    if _is_among(fun, (all, any)) and args and isinstance(args[0], Iterator):
+        args = [runtime.until_decided(args[0], fun is any), *args[1:]]
     if _is_among(fun, _CONSUMERS):
         args = [list(x) if isinstance(x, Iterator) else x for x in args]
     value = _on_values(range if library.is_numba(fun, "prange") else fun, args, kwargs)
@@ -130,6 +132,9 @@ def _call_numpy(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return args[0]
         if library.rearranges(fun) and not values.is_traced((args[1:], kwargs)):
             return args[0].rearranged(lambda x: _on_values(fun, (x, *args[1:]), kwargs))
+        if fun is np.nan_to_num and not kwargs.pop("copy", True):
+            args[0].write(..., _on_values(fun, args, kwargs))
+            return args[0]
     value = _on_values(library.without_garbage(fun), args, kwargs)
     return runtime.result(value, args, is_numpy=True)
 

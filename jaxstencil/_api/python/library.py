@@ -32,8 +32,9 @@ RANDOM = (
     "`jax.random.uniform(jax.random.fold_in(key, a.position[0]))`."
 )
 _TAKE_LISTS = "block column_stack concatenate dstack hstack select stack vstack"
-_REARRANGE = """atleast_1d atleast_2d expand_dims flip fliplr flipud moveaxis ravel reshape rot90
-    squeeze swapaxes transpose"""
+_REARRANGE = """array_split atleast_1d atleast_2d broadcast_to diag diagonal dsplit expand_dims flip
+    fliplr flipud hsplit moveaxis ravel reshape rollaxis rot90 split squeeze swapaxes transpose
+    vsplit"""
 # NumPy's and SciPy's own ufuncs have no module.
 _COUNTERPARTS = {
     "numpy": jnp,

@@ -23,6 +23,7 @@ from jaxstencil._api.python.paths import (
     Paths,
     Spoiled,
     Variable,
+    is_one,
     truth,
 )
 from jaxstencil._base import compat
@@ -191,8 +192,10 @@ def operate(kind: str, *operands: Any) -> Any:
         given = [float(x) if type(x) is int and abs(x) >= 2**31 else x for x in given]
     if kind in ("Div", "FloorDiv", "Mod") and values.is_traced(given[1]):
         note_unraised()
-    if _may_outgrow_int32(kind, given):
+    if _may_outgrow_its_type(kind, given):
         _needs_constant()
+    if kind == "Pow" and (power := values.whole_power(*given)) is not None:
+        return result(power, operands)
     return result(computed(_OPERATORS[kind], given, _OPERATORS[kind]), operands)
 
 
@@ -204,10 +207,10 @@ def _in_order(kind: str, first: Any, second: Any) -> Any:
     return value
 
 
-def _may_outgrow_int32(kind: str, operands: Sequence[Any]) -> bool:
+def _may_outgrow_its_type(kind: str, operands: Sequence[Any]) -> bool:
     """Of the ints that would be Python's, if their loop were unrolled."""
     traced = [x for x in operands if isinstance(x, jax.core.Tracer)]
-    counters = [x for x in map(jax.typeof, traced) if x.weak_type and x.dtype == np.int32]
+    counters = [x for x in map(jax.typeof, traced) if x.weak_type and x.dtype.kind == "i"]
     is_whole = len(counters) + sum(isinstance(x, int) for x in operands) == 2
     return is_whole and len(counters) >= {"Pow": 1, "LShift": 1, "Mult": 2}.get(kind, 3)
 
@@ -227,10 +230,31 @@ def _is_bool(x: Any) -> bool:
     return isinstance(x, bool) or getattr(x, "dtype", None) == np.bool_
 
 
+def until_decided(items: Iterator[Any], decisive: bool) -> list[Any]:
+    """For `any` and `all`. Past a traced item every one is computed, so none may have an effect."""
+    paths, found, before = _current.get(), [], None
+    for item in map(truth, items):
+        found.append(item)
+        if item is decisive:
+            break
+        before = before or (None if isinstance(item, bool) else paths.state())
+    if before and not all(
+        is_one(paths.completed(before)[x], y, x) for x, y in paths.state().items()
+    ):
+        raise TypeError(
+            "`any` and `all` cannot stop at a traced item, so the later ones must not assign or "
+            "write to anything. Write a loop with `break`."
+        )
+    return found
+
+
 def augmented(kind: str, old: Any, other: Any) -> Any:
-    if isinstance(old, Array) and old.is_numpy:
+    if isinstance(old, Array):
         held = (x for each in _current.get().variables for x in arrays.reachable(each.get()))
-        if sum(x is old.base for x in held) > 1:
+        if (is_shared := sum(x is old.base for x in held) > 1) and not old.is_numpy:
+            suspects.warn_of_lost_update()
+    if isinstance(old, Array) and old.is_numpy:
+        if is_shared:
             suspects.confirm()
         old.write(..., plain(operate(kind, old, other)))
         return old

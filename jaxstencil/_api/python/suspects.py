@@ -12,6 +12,7 @@ import dis
 import functools
 import re
 import sysconfig
+import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -73,3 +74,13 @@ def on_trial() -> Iterator[list[bool]]:
 
 def confirm() -> None:
     _found.get([]).append(True)
+
+
+def warn_of_lost_update() -> None:
+    """Unless it is on trial, since the function may then be plain JAX, which means just this."""
+    if _found.get(None) is None:
+        warnings.warn(
+            "This array has another name, or is a view, but `+=` and the like make a new one, as "
+            "in JAX. To change it in place write `x[...] += y`, and otherwise `x = x + y`.",
+            stacklevel=3,
+        )

@@ -47,6 +47,18 @@ def widened(x: Any) -> Any:
     return x.astype(np.int32) if is_narrow and x.dtype.itemsize < 4 else x
 
 
+def whole_power(base: Any, exponent: Any) -> Any:
+    """For signed integers and a traced exponent, and otherwise None.
+
+    A negative one rounds towards zero, as in numba. JAX would take it for a large positive one.
+    """
+    is_signed = lambda x: is_numeric(x) and jnp.issubdtype(jnp.result_type(x), jnp.signedinteger)
+    if not (is_traced(exponent) and is_signed(base) and is_signed(exponent)):
+        return None
+    reciprocal = jnp.where(abs(base) == 1, jnp.power(base, exponent & 1), 0)
+    return jnp.where(exponent < 0, reciprocal, jnp.power(base, exponent))
+
+
 def is_same(first: Any, second: Any) -> bool:
     """Whether they are one object, or equal constants, or containers of such."""
     if first is second:

@@ -22,7 +22,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxstencil._api.python import with_snapshots
+from jaxstencil._api.python import whole_power, with_snapshots
 from jaxstencil._base import compat
 from jaxstencil._ir import graph, jaxprs
 
@@ -181,6 +181,12 @@ class KernelTracer(jax.core.Tracer):
 
     def __repr__(self) -> str:
         return repr(self.inner)
+
+    def __pow__(self, other: Any) -> Any:
+        return super().__pow__(other) if (power := whole_power(self, other)) is None else power
+
+    def __rpow__(self, other: Any) -> Any:
+        return super().__rpow__(other) if (power := whole_power(other, self)) is None else power
 
 
 for _name in "add radd sub rsub neg pos".split():

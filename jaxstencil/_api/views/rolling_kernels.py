@@ -71,6 +71,7 @@ def _roll(
         dtype = jnp.result_type(*(jnp.result_type(x) for x in floats))
     working = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
     lines = [whole_along(jnp.asarray(x), [axis]) for x in arrays]
+    lines = [_from_least(x, axis) for x in lines] if statistic in (cov, corr) else lines
     operands = [*lines, *(jnp.asarray(x, working) for x in scalars)]
     span = Span(axis, -before, before + after + 1)
     spans = tuple(span if a == axis else Span(a) for a in range(len(shape)))
@@ -87,6 +88,13 @@ def _roll(
     extensions = [(ZERO_FILL,) * x.ndim for x in operands]
     kernel, used = make_kernel(shape, extensions, trace_body(operands, body))
     return sharded_like(apply_kernel(kernel, [operands[i] for i in used], backend="auto")[0], like)
+
+
+def _from_least(x: Any, axis: int) -> Any:
+    """Integers such as times differ by far less than their size, which a float would round."""
+    if x.dtype.kind not in "iu" or x.dtype.itemsize < 4 or not x.size:
+        return x
+    return lax.bitcast_convert_type(x - x.min(axis, keepdims=True), f"u{x.dtype.itemsize}")
 
 
 def _sorted(window: Any, present: Any, dtype: np.dtype) -> Callable[[Any], Any]:

@@ -24,6 +24,7 @@ from jaxstencil._ir.control import dependence
 from jaxstencil._ir.control.flow import Flow, Loop, Rewind, Switch, While
 from jaxstencil._ir.control.lanes import Axes
 from jaxstencil._ir.jaxprs import Jaxpr, call, pick, place, split, trace
+from jaxstencil._transforms import custom_rules
 
 Flags = Sequence[bool]
 _COUNT = jax.core.ShapedArray((), np.int32)
@@ -61,6 +62,20 @@ def perturbed_results(flow: Flow, perturbed: Flags) -> list[bool]:
         carry = perturbed[len(flow.body.in_avals) :]
         return compat.jvp_jaxpr(flow.back, perturbed, carry + [False] * len(flow.totals))[1]
     return perturbed[len(flow.consts) :]
+
+
+def values_under_jvp(flow: Flow, perturbed: Flags) -> Flow:
+    """The flow that gives the results that go with those tangents."""
+    if not any(custom_rules.count(jaxpr.jaxpr.eqns) for jaxpr in flow.jaxprs):
+        return flow
+    flags = _settled(flow, perturbed) if isinstance(flow, Loop) else perturbed
+
+    def values(jaxpr: Jaxpr) -> Jaxpr:
+        moving = [i for i in range(len(jaxpr.in_avals)) if flags[i]]
+        is_test = isinstance(flow, While) and jaxpr is flow.test
+        return jaxpr if is_test else custom_rules.values_of_jaxpr(jaxpr, moving)
+
+    return flow.map_jaxprs(values)
 
 
 def push_forward(

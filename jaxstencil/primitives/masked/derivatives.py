@@ -30,7 +30,8 @@ def jvp(
     if not any(wanted):
         results = bind(flow, primals, lanes, backend)
         return results, list(map(zero_tangent, results))
-    results, operands = _with_trips(flow, primals, lanes, backend)
+    own = derive.values_under_jvp(flow, perturbed)
+    results, operands = _with_trips(own, primals, lanes, backend)
     operands += pick(map(Laned, tangents[1:], lanes.operands[1:]), perturbed)
     flow, operands = _local_to_device(_repeatable(flow), operands, perturbed)
     arrays, axes = zip(*operands)

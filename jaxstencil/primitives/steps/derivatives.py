@@ -20,6 +20,7 @@ from jaxstencil._base import compat
 from jaxstencil._ir import graph, jaxprs
 from jaxstencil._ir.jaxprs import call, of_some
 from jaxstencil._ir.loop import Loop
+from jaxstencil._transforms.custom_rules import values_of_jaxpr
 from jaxstencil.primitives.batch_axes import in_front
 from jaxstencil.primitives.steps.primitive import bind, keep_whole, result_avals, run_steps, steps_p
 from jaxstencil.primitives.steps.reverse import pull_back
@@ -69,14 +70,14 @@ def _jvp(
     backend: str,
 ) -> tuple[list[Any], list[Any]]:
     (count, *primals), tangents = operands, tangents[1:]
-    results = bind(count, primals, jaxpr, loop)
     given = {
         i
         for i, (tangent, aval) in enumerate(zip(tangents, jaxpr.in_avals))
         if not isinstance(tangent, ad.Zero) and _is_inexact(aval)
     }
-    found = {}
-    if given and (moved := _perturbation(jaxpr, loop, given)).outputs:
+    found, moved = {}, _perturbation(jaxpr, loop, given) if given else Perturbation((), ())
+    results = bind(count, primals, values_of_jaxpr(jaxpr, moved.inputs), loop)
+    if moved.outputs:
         dense = [ad.instantiate_zeros(tangents[i]) for i in moved.inputs]
         computed = tangent_p.bind(*operands, *dense, jaxpr=jaxpr, loop=loop, moved=moved)
         found = dict(zip(moved.outputs, computed))

@@ -14,6 +14,7 @@ from jaxstencil._base import compat, meshes
 from jaxstencil._base.sizes import comparable
 from jaxstencil._ir import graph, jaxprs
 from jaxstencil._ir.graph import Value, as_graph
+from jaxstencil._transforms import custom_rules
 from jaxstencil.primitives.steps.primitive import row_of
 from jaxstencil.primitives.steps.residuals import residuals, size_in_bytes
 from jaxstencil.primitives.steps.totals import Total, with_plain_sums
@@ -69,6 +70,9 @@ class Pullback:
 
     def advance(self, state: Arrays, x: Arrays) -> tuple[Arrays, None]:
         """The step, without its outputs or its prints."""
+        if custom_rules.count(self.jaxpr.jaxpr.eqns):
+            following = _computed(self._following, (self._state, self._row[0]), (state, x))
+            return dict(zip(sorted(state), following)), None
         outputs = as_graph(self.jaxpr)[1][: len(state)]
         return dict(zip(sorted(state), _evaluate(outputs, {**self.consts, **state, **x}))), None
 
