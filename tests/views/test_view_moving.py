@@ -157,3 +157,15 @@ def test_stride_gives_patches(backend):
     ours = js.stencil(lambda a: a[-1:2], boundary="reflect", stride=2, backend=backend)
     plain = lambda x: built(jnp.pad(x, 1, "reflect"), 3, lambda v: v, 2)
     assert_same_with_slopes(ours, plain, numbers(37))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1"])
+def test_bytes_wrap_before_a_large_reduction(dtype, backend):
+    x = np.random.default_rng(0).integers(0, 256, (130, 140)).astype(dtype)
+    wrapping = lambda w: [w * w, w + w, 3 - w, -w, abs(w), w**3, w.astype("i1")]
+    means = lambda w: tuple(each.mean(-1) for each in wrapping(w))
+    expected = means(np.lib.stride_tricks.sliding_window_view(x, 3, -1))
+    # A stencil cannot return an empty array, so these windows are built by tiles.
+    tiled = js.moving_window(x, 3, lambda w: (*means(w), jnp.zeros(0)))[:-1]
+    kernel = js.stencil(lambda a: means(a[0, 0:3].astype(dtype)), boundary="valid", backend=backend)
+    np.testing.assert_allclose([tiled, kernel(x)], [expected] * 2, atol=1e-4)

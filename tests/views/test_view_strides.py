@@ -84,6 +84,14 @@ def test_byte_strides_count_the_dtype_that_was_passed():
     np.testing.assert_array_equal(js.as_strided(x, (4, 3), x.T.strides, unit="byte"), x.T)
 
 
+def test_byte_strides_of_a_cropped_array_warn():
+    x = np.arange(30, dtype="u2").reshape(5, 6)[:, 2:]
+    with pytest.warns(UserWarning, match="ascontiguousarray"):
+        js.as_strided(x, (2, 2), x.strides, unit="byte")
+    with pytest.warns(UserWarning, match="ascontiguousarray"):
+        js.strided_set(x, 0, (2, 2), x.strides, unit="byte")
+
+
 @pytest.mark.parametrize("dtype", ["i1", "u4"])
 def test_traced_offsets_are_clamped(backend, dtype):
     offsets = np.array([np.iinfo(dtype).min, 3, 5, np.iinfo(dtype).max], dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def as_strided(
         unit: "element", or "byte" for bytes of the dtype that `x` has before JAX narrows it.
         backend: "auto", or the name of the back end that must run this and its derivatives.
     """
-    x = as_array(x, "x")
+    x = _in_rows(x, unit)
     layout, traced = _checked_view(x, shape, strides, offset, unit, backend)
     return _read(x, *traced, layout=layout, backend=backend)
 
@@ -182,7 +183,7 @@ def _checked_write(
     unit: str,
     backend: str,
 ) -> Any:
-    x = as_array(x, "x")
+    x = _in_rows(x, unit)
     layout, traced = _checked_view(x, shape, strides, offset, unit, backend)
     is_python_int, values = isinstance(values, int), as_wide_array(values, "values")
     if values.ndim > len(layout.shape) or any(
@@ -207,6 +208,16 @@ def _checked_write(
                 raise ValueError(f"values is {values}, which x, of dtype {dtype}, cannot hold.")
         values = as_array(values, "values")
     return _write(x, values, *traced, primitive=primitive, layout=layout, backend=backend)
+
+
+def _in_rows(x: Any, unit: str) -> Any:
+    if unit == "byte" and isinstance(x, np.ndarray) and not x.flags.c_contiguous:
+        warnings.warn(
+            f"x lies in memory with strides {x.strides}, but the bytes counted are those of a "
+            "row-major copy. Take x and its strides from np.ascontiguousarray(x).",
+            stacklevel=3,
+        )
+    return as_array(x, "x")
 
 
 def _checked_view(

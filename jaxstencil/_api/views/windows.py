@@ -33,6 +33,7 @@ from jaxstencil._ir.kernel import (
     make_kernel,
     trace_body,
 )
+from jaxstencil.lowering.xla import rounding
 from jaxstencil.primitives.stencil import apply_kernel, stencil_p
 
 # A stencil unrolls what it has neither an algorithm nor a loop for, and its adjoint may too.
@@ -130,7 +131,8 @@ class _Map:
         sources = [Windows(jnp.asarray(arrays[tap.operand]), tap.spans) for tap in taps]
 
         def cell(*windows: Any) -> list[Any]:
-            return graph.evaluate(self.body, lambda value: windows[taps.index(value.label)])
+            read = lambda value: windows[taps.index(value.label)]
+            return graph.evaluate(self.body, read, apply=rounding.steadied(self.body))
 
         if not any(tap.spans for tap in taps):
             results = cell(*(source.array for source in sources))

@@ -1,8 +1,9 @@
-"""Keeps XLA from rounding a float in ways that change what a program decides.
+"""Keeps XLA from rounding a value in ways that change what a program decides.
 
 It multiplies by a reciprocal in place of dividing, so 41 / 41 falls short of 1 and is truncated to
 0. It may also compute a value twice, and fuse a product into a sum only once. The derivative of a
-maximum then finds no value equal to that maximum, and divides by zero.
+maximum then finds no value equal to that maximum, and divides by zero. On the CPU it hands large
+reductions to YNNPACK with the arithmetic before them, and there 8-bit integers saturate.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from jaxstencil._ir.graph import Step, Value
 Apply = Callable[[Step, Sequence[Any]], Sequence[Any]]
 
 _PRODUCTS = {"mul", "div", "square", "integer_pow"}
+_WRAPPING = {"add", "sub", "mul", "neg", "abs", "square", "integer_pow", "convert_element_type"}
 _HOLDERS = {"cond", "custom_jvp_call", "custom_vjp_call", "scan", "while"}
 
 
@@ -74,6 +76,8 @@ def _steady(
     results = apply(step, arguments)
     if rounds and step.name in _PRODUCTS and jnp.issubdtype(step.avals[0].dtype, jnp.floating):
         return list(map(_rounded, results))
+    if step.name in _WRAPPING and step.avals[0].dtype in ("i1", "u1"):
+        return list(map(_wrapped, results))
     return results
 
 
@@ -117,3 +121,9 @@ def _is_computed_float(value: Value) -> bool:
 def _rounded(product: Any) -> Any:
     """The same value, which no compiler fuses into a sum. Some versions of XLA drop a barrier."""
     return lax.select(lax.ne(product, product), lax.full_like(product, jnp.nan), product)
+
+
+def _wrapped(byte: Any) -> Any:
+    """The same value, through an operation that YNNPACK does not take."""
+    one = lax.full_like(byte, 1)
+    return lax.select(lax.lt(byte, one), byte, lax.max(byte, one))
