@@ -178,3 +178,41 @@ def test_any_refuses_an_effect_that_it_could_not_skip():
 
     with pytest.raises(TypeError, match="cannot stop at a traced item"):
         stencil(first_positive)(noise(5))
+
+
+BYTES = np.uint8([0, 10, 200, 250, 90])
+BESIDE_PYTHON_INTS = {
+    "or": lambda x: x | 0x100 if x else 0,
+    "xor": lambda x: 0xA001 ^ x if x else 0,
+    "remainder": lambda x: x % 300 + 1000 // x if x else 0,
+    "above": lambda x: 1 if x > 300 else 2,
+    "below": lambda x: 1 if -1 < x < 256 else 2,
+    "equal": lambda x: 1 if x == 266 else 2,
+    "min": lambda x: min(x, 300),
+    "ufunc": lambda x: np.minimum(x, 300) + np.clip(x, -5, 300) + np.where(x > 99, x, -1),
+}
+
+
+@pytest.mark.parametrize("fun", BESIDE_PYTHON_INTS.values(), ids=BESIDE_PYTHON_INTS)
+def test_a_python_int_is_not_cut_to_a_byte(fun):
+    expected = [fun(x) for x in BYTES.tolist()]
+    looked_up = stencil(lambda a, *, table: fun(table[a[0]]))(np.arange(5), table=BYTES)
+    _, stepped = jaxstencil.scan_along_axis(lambda state, x: (state, fun(x)), 0, BYTES)
+    assert looked_up.tolist() == stepped.tolist() == expected
+
+
+def test_a_checksum_of_bytes():
+    def modbus(crc, byte):
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ 0xA001 if crc & 1 else crc >> 1
+        return crc, crc
+
+    assert (
+        jaxstencil.scan_along_axis(modbus, 0xFFFF, np.frombuffer(b"123456789", "u1"))[0] == 0x4B37
+    )
+
+
+def test_a_sort_of_any_kind():
+    kernel = stencil(lambda a: np.argsort(np.array([a[-1], a[0], a[1]]), kind="stable")[0])
+    assert kernel(np.array([2, 1, 1, 0])).tolist() == [0, 1, 2, 0]

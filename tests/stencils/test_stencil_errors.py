@@ -131,3 +131,14 @@ def test_a_window_cannot_outlive_its_kernel():
 def test_indexing_a_cell_says_how_to_reach_channels():
     with pytest.raises(TypeError, match=r"(?s)is a batch axis.*channels=.*f\[1, 0\]\[3\]"):
         stencil(lambda f: f[1, 0][3], axes=(0, 1))(np.ones((8, 8, 9)))
+
+
+@pytest.mark.parametrize("dtypes", [("f4", "i4"), ("i4", "u1"), ("u1", "?")])
+def test_a_kept_rim_that_the_result_cannot_hold_is_warned_of(dtypes):
+    x, flag = (
+        np.array([200, 2, 4, 7.5]).astype(dtypes[0]),
+        lambda a: (a[-1] > a[1]).astype(dtypes[1]),
+    )
+    with pytest.warns(UserWarning, match="are cut to that"):
+        stencil(flag, boundary="keep")(x)
+    assert stencil(flag, boundary="keep", dtype=x.dtype)(x).tolist() == [x[0], 1, 0, x[3]]

@@ -130,6 +130,10 @@ def _as_numpy(name: str, module: Any) -> Function:
                 f"`{name}` has no counterpart in `{module.__name__}`, so it cannot take a traced "
                 "value. Write it with functions that have one."
             ) from None
+        if name in ("argsort", "sort"):
+            kwargs.pop("kind", None)  # JAX's is stable, which every kind allows.
+        if name in ("clip", "where") or isinstance(getattr(np, name, None), np.ufunc):
+            args = tuple(values.beside_python_ints(args))
         return fun(*map(converted, args), **{key: converted(x) for key, x in kwargs.items()})
 
     return call

@@ -187,6 +187,10 @@ def operate(kind: str, *operands: Any) -> Any:
         ):
             given = [x.astype(np.int32) if values.is_array(x) and _is_bool(x) else x for x in given]
         given = list(map(values.widened, given))
+    elif kind in _COMPARISONS and (known := _beyond_its_type(kind, *given)) is not None:
+        return result(known, operands)
+    elif values.is_traced(given):
+        given = values.beside_python_ints(given)
     if any(isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact) for x in given):
         # JAX would make an int32 of it first.
         given = [float(x) if type(x) is int and abs(x) >= 2**31 else x for x in given]
@@ -197,6 +201,16 @@ def operate(kind: str, *operands: Any) -> Any:
     if kind == "Pow" and (power := values.whole_power(*given)) is not None:
         return result(power, operands)
     return result(computed(_OPERATORS[kind], given, _OPERATORS[kind]), operands)
+
+
+def _beyond_its_type(kind: str, *pair: Any) -> Any:
+    """A comparison of integers with an int that JAX would wrap to their type, or else None."""
+    for x, bound in pair, pair[::-1]:
+        is_typed = isinstance(x, jax.Array) and not x.weak_type
+        limits = jnp.iinfo(x.dtype) if is_typed and jnp.issubdtype(x.dtype, np.integer) else None
+        if limits and type(bound) is int and not limits.min <= bound <= limits.max:
+            return jnp.full(x.shape, _OPERATORS[kind](*(0 if y is x else y for y in pair)))
+    return None
 
 
 def _in_order(kind: str, first: Any, second: Any) -> Any:

@@ -47,6 +47,12 @@ def widened(x: Any) -> Any:
     return x.astype(np.int32) if is_narrow and x.dtype.itemsize < 4 else x
 
 
+def beside_python_ints(operands: Sequence[Any]) -> list[Any]:
+    """Widened, if JAX would cut one of Python's ints to the narrow type of another operand."""
+    is_weak = lambda x: type(x) is int or (isinstance(x, jax.Array) and jax.typeof(x).weak_type)
+    return list(map(widened, operands) if any(map(is_weak, operands)) else operands)
+
+
 def whole_power(base: Any, exponent: Any) -> Any:
     """For signed integers and a traced exponent, and otherwise None.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -136,9 +137,14 @@ class _Assembler:
                     f"boundary='keep' takes result {leaf} from window {leaf}, but there are only "
                     f"{len(self.captured.windows)} windows. Return fewer leaves, or use 'skip'."
                 )
-            value = _cast(
-                read(Tap(tuple(map(self.geometry.span, range(self.rank))), leaf)), like.dtype
-            )
+            kept = read(Tap(tuple(map(self.geometry.span, range(self.rank))), leaf))
+            if self.options.dtype is None and self.out is None and _is_cut(kept.dtype, like.dtype):
+                warnings.warn(
+                    f"The kernel gives {like.dtype}, so the {kept.dtype} cells that "
+                    "boundary='keep' holds are cut to that. Name the result's type with `dtype`.",
+                    stacklevel=2,
+                )
+            value = _cast(kept, like.dtype)
         elif self.out is not None and isinstance(self.options.cval, DefaultZero):
             operand = self._add(("out", leaf), self.out[leaf], (ZERO_FILL,) * self.rank)
             value = read(Tap(tuple(map(Span, range(self.rank))), operand))
@@ -265,6 +271,12 @@ def _cast(x: Any, dtype: Any) -> Any:
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     aval = jax.typeof(x)
     return x if aval.dtype == dtype and not aval.weak_type else lax.convert_element_type(x, dtype)
+
+
+def _is_cut(source: Any, target: Any) -> bool:
+    """Whether a cast can lose more than precision."""
+    is_narrower = jnp.issubdtype(source, jnp.integer) and target.itemsize < source.itemsize
+    return kind_of(target) < kind_of(source) or (kind_of(target) == kind_of(source) and is_narrower)
 
 
 def _cast_in_numpy(array: np.ndarray, dtype: Any) -> np.ndarray:
