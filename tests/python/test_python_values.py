@@ -216,3 +216,79 @@ def test_a_checksum_of_bytes():
 def test_a_sort_of_any_kind():
     kernel = stencil(lambda a: np.argsort(np.array([a[-1], a[0], a[1]]), kind="stable")[0])
     assert kernel(np.array([2, 1, 1, 0])).tolist() == [0, 1, 2, 0]
+
+
+def halfway(mean, x):
+    mean += 0.5 * (x - mean)
+
+
+def halfway_by_items(mean, x):
+    mean[...] += 0.5 * (x - mean)
+
+
+def running_mean(step, start=None, ranks=(1, 0)):
+    start = start or (np.zeros(2), 0)
+    return jaxstencil.scan_along_axis(step, start, np.full(3, 4.0), state_ndim=ranks)[1].tolist()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_helper_changes_a_part_of_the_state():
+    def on_a_copy(state, x):
+        mean = state[0].copy()
+        halfway(mean, x)
+        return (mean, state[1]), mean[0]
+
+    def in_place(state, x):
+        halfway_by_items(state["mean"], x)
+        return state, state["mean"][0]
+
+    def as_in_jax(state, x):
+        mean, count = state
+        mean += 0.5 * (math.fabs(x) - mean)
+        return (mean, count), mean[0]
+
+    assert running_mean(on_a_copy) == running_mean(as_in_jax) == [2, 3, 3.5]
+    assert running_mean(in_place, {"mean": np.zeros(2)}, 1) == [2, 3, 3.5]
+
+
+def test_a_helper_whose_update_is_lost_is_warned_of():
+    def step(state, x):
+        halfway(state[0], x)
+        return state, state[0][0]
+
+    with pytest.warns(UserWarning, match="has another name"):
+        running_mean(step)
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, jnp.zeros])
+def test_a_helper_changes_a_copy_of_an_outside_array_and_not_the_array(zeros):
+    outside = zeros(2)
+
+    def on_a_copy(a):
+        mean = outside.copy()
+        halfway(mean, a[0])
+        return mean[0]
+
+    assert stencil(on_a_copy)(np.full(1, 4.0)).tolist() == [2]
+    with pytest.raises(TypeError, match="Only an array that this function has made"):
+        stencil(lambda a: halfway_by_items(outside, a[0]) or outside[0])(np.ones(1))
+
+
+def test_running_sums_of_bytes_widen():
+    def kernel(a):
+        row = np.full(3, 200, np.uint8)
+        row[0] = a[0]
+        return np.cumsum(row)[-1] + row.cumprod()[1]
+
+    assert stencil(kernel)(BYTES).tolist() == [201 * x + 400 for x in BYTES.tolist()]
+
+
+@pytest.mark.filterwarnings("ignore:Bitwise inversion")
+def test_the_inverse_of_true_is_false():
+    kernel = stencil(lambda a, *, flip: a[0] if ~flip else -a[0])
+    assert kernel(np.ones(1), flip=True) == jax.jit(kernel)(np.ones(1), flip=True) == -1
+
+
+def test_narrow_samples_that_wrap_before_a_float_are_warned_of():
+    with pytest.warns(UserWarning, match="wraps in int16"):
+        jaxstencil.scan_along_axis(lambda e, x: (0.9 * e + x * x, e), 0.0, np.int16([9000]))

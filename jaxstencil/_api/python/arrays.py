@@ -13,9 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._api.python import suspects
-from jaxstencil._api.python.values import is_array, is_opaque, is_traced
+from jaxstencil._api.python.values import is_array, is_opaque, is_traced, widened
 
 _VIEWING_METHODS = ("diagonal", "ravel", "reshape", "squeeze", "swapaxes", "transpose")
+# NumPy widens narrow integers in these, and JAX does not.
+CUMULATIVE = ("cumprod", "cumsum", "nancumprod", "nancumsum")
+NOT_WRITABLE = (
+    "Only an array that this function has made can be written to. Make a copy first, with "
+    "`np.copy`."
+)
 NO_VARIABLE_SIZE = (
     "The size of an array cannot depend on a traced value. Fill what is left out with NaN and use "
     "a function such as `np.nanmedian`, or loop over `range(n)`."
@@ -29,6 +35,10 @@ class Array:
     """
 
     __array_ufunc__ = None
+    # Whether a helper got it from outside the function, where no write would be seen.
+    is_borrowed = False
+    # Whether it came inside an argument, which then counts as no other name for it.
+    is_part = False
 
     def __init__(self, value: Any, owner: Any, *, is_numpy: bool):
         self.owner, self.level, self.is_numpy = owner, owner.trace, is_numpy
@@ -50,6 +60,8 @@ class Array:
         self._value = value
 
     def write(self, index: Any, value: Any) -> None:
+        if self.base.is_borrowed:
+            raise TypeError(NOT_WRITABLE)
         self.owner.before_writing(self.base)
         old = self.get()
         new: Any
@@ -111,6 +123,8 @@ class Array:
             return View(self, lambda array: array.ravel(), self.layout.ravel())
         if name in _VIEWING_METHODS:
             return lambda *xs, **named: self.rearranged(operator.methodcaller(name, *xs, **named))
+        if name in CUMULATIVE and self.is_numpy:
+            return getattr(widened(plain(self), any_rank=True), name)
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(plain(self), name)
@@ -172,6 +186,18 @@ def boxed(value: Any, owner: Any, *, is_numpy: bool = False) -> Any:
     if not (is_array(value) and value.ndim):
         return value
     return Array(value, owner, is_numpy=is_numpy or isinstance(value, np.ndarray))
+
+
+def boxed_within(x: Any, owner: Any) -> Any:
+    """An argument, whose arrays can be written to at any depth of tuples, lists and dicts."""
+    if not isinstance(x, tuple | list | dict):
+        return boxed(x, owner)
+    old, rebuild = children(x)
+    new = [boxed_within(child, owner) for child in old.values()]
+    for child in new:
+        if isinstance(child, Array):
+            child.is_part = True
+    return x if not rebuild or all(map(operator.is_, new, old.values())) else rebuild(new)
 
 
 def plain(x: Any, wrap: Callable[[Any], Any] = lambda leaf: leaf) -> Any:

@@ -45,7 +45,8 @@ def noting_unread() -> Iterator[list[types.CodeType]]:
 
 def outermost(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function for JAX, which gives and takes plain values."""
-    return runtime.function(lambda: call(fun, *args, **kwargs), ())
+    named = lambda: {name: runtime.writable(x) for name, x in kwargs.items()}
+    return runtime.function(lambda: call(fun, *map(runtime.writable, args), **named()), ())
 
 
 def call(fun: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -77,7 +77,9 @@ def _in_frame(paths: Paths, body: Any, own: Sequence[str], outer: Sequence[str])
             check_global()
     variables = [Variable(name, cells[name]) for name in own if name in cells]
     for variable in variables:
-        variable.set(arrays.boxed(variable.get(), paths))
+        if (array := arrays.boxed(variable.get(), paths)) is not variable.get():
+            array.is_borrowed = True
+            variable.set(array)
     paths.variables += variables
     try:
         return paths.join(body, (NEXT, RETURN), dead=len(variables))
@@ -91,6 +93,15 @@ def _in_frame(paths: Paths, body: Any, own: Sequence[str], outer: Sequence[str])
         raise
     finally:
         del paths.variables[len(paths.variables) - len(variables) :]
+
+
+def writable(argument: Any) -> Any:
+    return arrays.boxed_within(argument, _current.get())
+
+
+def to_copy(x: Any) -> Any:
+    """Stands for whatever is before `.copy()`."""
+    return result(x, [x])
 
 
 def leave(end: str, value: Any) -> None:
@@ -173,6 +184,10 @@ def _contains(items: Any, x: Any) -> Any:
 
 
 def operate(kind: str, *operands: Any) -> Any:
+    # Python takes `~True` for -2, but numba and a traced bool take it for False.
+    if kind == "Invert" and isinstance(operands[0], bool):
+        suspects.confirm()
+        return not operands[0]
     if kind == "Not":
         return not test if isinstance(test := truth(operands[0]), bool) else ~test
     given = [plain(x) if isinstance(x, Array) else x for x in operands]
@@ -262,13 +277,18 @@ def until_decided(items: Iterator[Any], decisive: bool) -> list[Any]:
     return found
 
 
-def augmented(kind: str, old: Any, other: Any) -> Any:
+def augmented(kind: str, old: Any, other: Any, role: str) -> Any:
+    """`role` is "item", which is stored back, "effect" if nothing is returned, or "name"."""
     if isinstance(old, Array):
         held = (x for each in _current.get().variables for x in arrays.reachable(each.get()))
-        if (is_shared := sum(x is old.base for x in held) > 1) and not old.is_numpy:
-            suspects.warn_of_lost_update()
+        names = sum(x is old.base for x in held)
+        is_lost = (
+            names + old.base.is_borrowed > 1 if role == "effect" else names > 1 + old.base.is_part
+        )
+        if is_lost and not old.is_numpy and role != "item":
+            suspects.warn_of_lost_update(is_for_effect=role == "effect")
     if isinstance(old, Array) and old.is_numpy:
-        if is_shared:
+        if names > 1:
             suspects.confirm()
         old.write(..., plain(operate(kind, old, other)))
         return old
@@ -328,10 +348,7 @@ class Items:
         if isinstance(target, Array):
             target.write(index, plain(value))
         elif values.is_array(target):
-            raise TypeError(
-                "Only an array that this function has made can be written to. Make a copy first, "
-                "with `np.copy`."
-            )
+            raise TypeError(arrays.NOT_WRITABLE)
         elif isinstance(target, list) and values.is_traced(index):
             place = _from_start(index, len(target))
             for i, old in enumerate(changing(target)):

@@ -1,7 +1,8 @@
 """Finds functions that JAX can trace, but might silently give another meaning than Python does.
 
 JAX drops the effect of `values.sort()`, and of `+=` on an array that has another name too, and no
-traced value `is True`. Bytecode can only raise the suspicion. A translated run then settles it.
+traced value `is True`. To Python, `~True` is true. Bytecode can only raise the suspicion. A
+translated run then settles it.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ from jaxstencil._base import compat
 _LIBRARIES = (*map(sysconfig.get_path, ("purelib", "platlib", "stdlib")), compat.OWN_FOLDER)
 _SORTS = re.compile(r"LOAD_\w+ 'sort'\n(.*\n){0,4}CALL.*\nPOP_TOP")
 _IS_BOOL = re.compile(r"LOAD_CONST (True|False)\nIS_OP")
+_TESTS_INVERSE = re.compile(r"UNARY_INVERT.*\n(TO_BOOL.*\n)?POP_JUMP")
+_RETURNS_VALUE = re.compile(r"(?<!LOAD_CONST None)\nRETURN_VALUE|RETURN_CONST (?!None)")
 _COPIES = re.compile(r"LOAD_\w+ '(copy|flatten)'")
 _UPDATES = re.compile(r"BINARY_OP \S+=$", re.MULTILINE)
 
@@ -49,7 +52,9 @@ def is_suspect(fun: Any) -> bool:
                     pending.append(cell.cell_contents)
     text = "\n".join(listings)
     may_update = (has_numpy or _COPIES.search(text)) and _UPDATES.search(text)
-    return bool(may_update or _SORTS.search(text) or _IS_BOOL.search(text))
+    is_for_effect = any(_UPDATES.search(x) and not _RETURNS_VALUE.search(x) for x in listings)
+    others = _SORTS, _IS_BOOL, _TESTS_INVERSE
+    return bool(may_update or is_for_effect or any(x.search(text) for x in others))
 
 
 @functools.lru_cache(maxsize=256)
@@ -76,9 +81,9 @@ def confirm() -> None:
     _found.get([]).append(True)
 
 
-def warn_of_lost_update() -> None:
-    """Unless it is on trial, since the function may then be plain JAX, which means just this."""
-    if _found.get(None) is None:
+def warn_of_lost_update(*, is_for_effect: bool) -> None:
+    """A function on trial may be plain JAX, which means just this if it returns something."""
+    if is_for_effect or _found.get(None) is None:
         warnings.warn(
             "This array has another name, or is a view, but `+=` and the like make a new one, as "
             "in JAX. To change it in place write `x[...] += y`, and otherwise `x = x + y`.",

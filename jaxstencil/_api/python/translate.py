@@ -108,6 +108,7 @@ class _Translator(ast.NodeTransformer):
         self.parameters = [x.arg for x in ast.iter_child_nodes(node.args) if isinstance(x, ast.arg)]
         bound = dict.fromkeys([*self.parameters, *filter(None, map(_bound_by, inside))])
         self.own = [name for name in bound if name not in (*self.globals, *self.outer)]
+        self.returns = any(isinstance(x, ast.Return) and x.value for x in inside)
         self.title = getattr(node, "name", "")
 
     def function_body(self, node: ast.FunctionDef) -> list[ast.stmt]:
@@ -215,7 +216,9 @@ class _Translator(ast.NodeTransformer):
             target.slice = _name(_INDEX)
         old = ast.copy_location(type(target)(*(x for _, x in ast.iter_fields(target))), target)
         old.ctx = ast.Load()
-        new = _runtime(node, "augmented", _kind(node.op), self.visit(old), self.visit(node.value))
+        role = "item" if isinstance(target, ast.Subscript) else "name" if self.returns else "effect"
+        operands = self.visit(old), self.visit(node.value)
+        new = _runtime(node, "augmented", _kind(node.op), *operands, ast.Constant(role))
         before += [_statement(node, "check_global")] * (_bound_by(target) in self.globals)
         return [*before, _assignment(node, self.visit(target), new)]
 
@@ -271,6 +274,8 @@ class _Translator(ast.NodeTransformer):
                 term = ast.IfExp(tests.pop(), terms.elt, ast.Constant(0))
                 terms.elt = ast.fix_missing_locations(ast.copy_location(term, terms.elt))
         self.generic_visit(node)
+        if isinstance(node.func, ast.Attribute) and node.func.attr in ("copy", "flatten"):
+            node.func.value = _runtime(node, "to_copy", node.func.value)
         node.func, node.args = _name(CALL), [node.func, *node.args]
         return node
 

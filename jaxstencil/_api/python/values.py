@@ -41,10 +41,10 @@ def is_opaque(x: Any) -> bool:
     return isinstance(x, Iterator | MappingView | set | frozenset)
 
 
-def widened(x: Any) -> Any:
+def widened(x: Any, *, any_rank: bool = False) -> Any:
     """As in numba, and as a window is read, arithmetic on a narrow integer does not wrap."""
-    is_narrow = is_array(x) and not x.ndim and not holds_keys(x) and x.dtype.kind in "iu"
-    return x.astype(np.int32) if is_narrow and x.dtype.itemsize < 4 else x
+    is_narrow = is_array(x) and not holds_keys(x) and x.dtype.kind in "iu" and x.dtype.itemsize < 4
+    return x.astype(np.int32) if is_narrow and (any_rank or not x.ndim) else x
 
 
 def beside_python_ints(operands: Sequence[Any]) -> list[Any]:

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxstencil._api.masking import rewrite_graph
 from jaxstencil._api.python import traced_either_way, with_snapshots
+from jaxstencil._api.python.wrapping import warn_of_wrapped_samples
 from jaxstencil._api.recurrences import lanes
 from jaxstencil._base import compat
 from jaxstencil._ir import graph
@@ -48,6 +49,7 @@ def trace_step(
     trace = lambda wrap: _first(with_snapshots(wrap(f)), init, items, readings)
     step, is_python = traced_either_way(trace)
     if not is_python:
+        warn_of_wrapped_samples([*step.updates, *step.outputs])
         return step
     body, count = rewrite_graph([*step.updates, *step.outputs]), len(step.updates)
     return dataclasses.replace(step, updates=body[:count], outputs=body[count:])

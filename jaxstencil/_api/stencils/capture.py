@@ -15,13 +15,13 @@ import numpy as np
 from jaxstencil._api.arguments.arrays import holds_keys
 from jaxstencil._api.masking import rewrite_graph
 from jaxstencil._api.python import explained, traced_either_way
+from jaxstencil._api.python.wrapping import warn_of_wrapped_entries
 from jaxstencil._api.stencils import counting
 from jaxstencil._api.stencils.fields import Field
 from jaxstencil._api.stencils.hoist import Halo, hoist_reads
 from jaxstencil._api.stencils.options import Options
 from jaxstencil._api.stencils.reads import WindowRead
 from jaxstencil._api.stencils.window import OtherRank, Window
-from jaxstencil._api.stencils.wrapping import warn_of_wrapping
 from jaxstencil._base import meshes
 from jaxstencil._ir import graph
 
@@ -97,7 +97,7 @@ def _on_grid(
     if options.channels is not None:
         _check_shapes(fields, windows, options, axes, ndim)
     if not is_python:
-        warn_of_wrapping(jaxpr)
+        warn_of_wrapped_entries(jaxpr)
     neighborhood = options.neighborhood
     if jaxpr.effects:
         effects = ", ".join(map(str, jaxpr.effects))

@@ -1,0 +1,54 @@
+"""Warns where a function that JAX can trace does narrow arithmetic, which numba would widen.
+
+A window is widened as it is read, but a table or a step's input is JAX's own array. A cast says
+that narrow is meant.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.extend import core
+
+from jaxstencil._base import compat
+from jaxstencil._ir import graph, movement
+from jaxstencil._ir.graph import Step, Value
+
+_MAY_WRAP = movement.names("add integer_pow mul neg square sub")
+
+
+def warn_of_wrapped_entries(kernel: core.ClosedJaxpr) -> None:
+    for step in graph.steps_behind(graph.as_graph(kernel)[1]):
+        if _may_wrap(step) and any(map(_is_entry, step.inputs)):
+            return _warn("an entry of a table", step)
+
+
+def warn_of_wrapped_samples(results: Sequence[Value]) -> None:
+    """Only on their way to a float, since a checksum or a phase is meant to wrap."""
+    for cast in graph.steps_behind(results):
+        if cast.name == "convert_element_type" and jnp.issubdtype(cast.avals[0].dtype, jnp.inexact):
+            step = cast.inputs[0].step
+            if step and _may_wrap(step) and any(x.label is not None for x in step.inputs):
+                return _warn("an input of the step", step)
+
+
+def _may_wrap(step: Step) -> bool:
+    if step.name not in _MAY_WRAP or (aval := step.avals[0]).shape:
+        return False
+    return aval.dtype.kind in "iu" and aval.dtype.itemsize < 4
+
+
+def _warn(operand: str, step: Step) -> None:
+    text = (
+        f"Arithmetic on {operand} wraps in {step.avals[0].dtype} here, where numba would widen it. "
+        "Convert it with `int` or `astype`"
+    )
+    warnings.warn(compat.located(text, step.eqn), stacklevel=3)
+
+
+def _is_entry(value: Value) -> bool:
+    while value.step and (value.step.name in graph.LOOK_UPS or movement.is_move(value.step.name)):
+        value = value.step.inputs[0]
+    return value.step is None and bool(value.aval.shape)
