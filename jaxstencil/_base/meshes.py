@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
@@ -111,3 +112,12 @@ def scattered(array: Any, indices: Any, values: Any, *, is_unique: bool) -> Any:
         wrap_negative_indices=False,
         out_sharding=layout,
     )
+
+
+def zero_rows(rows: int, row: Any) -> Any:
+    """A stack of zeros, each split as the type `row` is, whether or not a mesh has been set."""
+    stacked: Any = core.unmapped_aval(rows, 0, row)
+    if not any(stacked.sharding.spec):
+        return jnp.zeros(stacked.shape, stacked.dtype)
+    with jax.sharding.use_abstract_mesh(stacked.sharding.mesh):
+        return jnp.zeros(stacked.shape, stacked.dtype, out_sharding=stacked.sharding)

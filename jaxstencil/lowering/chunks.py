@@ -10,7 +10,9 @@ import jax
 import jax.experimental
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
+from jaxstencil._base import meshes
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._ir.control.varying import as_local
 from jaxstencil._ir.loop import Loop
@@ -60,8 +62,8 @@ def in_chunks(
         done, _ = lax.optimization_barrier((done, carry))
         return jax.experimental.io_callback(bar.show, jax.typeof(done), done, count)
 
-    shapes = jax.eval_shape(lambda: chunk(0, size, carry)[1]) if loop.length else []
-    ys = [jnp.zeros((loop.length, *y.shape[1:]), y.dtype) for y in shapes]
+    types = jax.make_jaxpr(lambda: chunk(0, size, carry)[1])().out_avals if loop.length else []
+    ys = [meshes.zero_rows(loop.length or 0, core.mapped_aval(size, 0, y)) for y in types]
     state = list(carry), ys, report(jnp.int32(0), ())
     chunks, rest = count // size + (count % size > 0).astype(jnp.int32), 0
     if loop.length is not None and (xs or ys):

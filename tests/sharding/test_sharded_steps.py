@@ -1,5 +1,6 @@
 """Time stepping on many devices."""
 
+import contextlib
 import functools
 import socket
 import subprocess
@@ -89,6 +90,21 @@ def test_sources_receivers_and_sums_have_one_devices_gradients(way, checkpoints)
         ours = both(spread(BLUR.on("auto"), way, mesh, P("x")), *hints)
         got, _ = run_checked(ours, put(speed, mesh, P("x")), wavelet)
     assert_close(got, jax.jit(both(BLUR.on("xla"), {}, {}))(speed, wavelet))
+
+
+@pytest.mark.parametrize("is_set", [True, False])
+@pytest.mark.parametrize("progress", [False, True])
+def test_a_gradient_on_explicit_axes_whether_or_not_the_mesh_is_set(is_set, progress):
+    mesh, u = make_mesh((2, 2), "explicit"), noise(16, 12)
+    drift = jaxstencil.stencil(lambda a: a[0, 1] + 0.1 * a[-1, 0] * a[0, 0], boundary="edge")
+
+    def loss(scan, u):
+        return scan(lambda u, _: (jnp.tanh(drift(u)), u), u, None, length=11)[1].sum()
+
+    ours = functools.partial(jaxstencil.scan, checkpoints=3, progress=progress)
+    with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
+        got = jax.jit(jax.grad(functools.partial(loss, ours)))(put(u, mesh, P("x", "y")))
+    assert_close(got, jax.grad(functools.partial(loss, jax.lax.scan))(u))
 
 
 @pytest.mark.parametrize("rows, reason", [(32, "depends on a sum"), (30, "uneven")])

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxstencil._base import meshes
 from jaxstencil._base.sizes import comparable
 from jaxstencil._ir import graph
 from jaxstencil._ir.graph import as_graph
@@ -58,14 +58,8 @@ def repeat(
             carry, y = lax.optimization_barrier((carry, y))
         return list(carry), [lax.dynamic_update_index_in_dim(a, b, row, 0) for a, b in zip(ys, y)]
 
-    state = list(carry), [_zero_rows(loop.length, aval) for aval in y_types]
+    state = list(carry), [meshes.zero_rows(loop.length or 0, aval) for aval in y_types]
     return counted_loop(count, one_step, state, min(together, loop.length or together))
-
-
-def _zero_rows(rows: int | None, aval: Any) -> Any:
-    stacked: Any = core.unmapped_aval(rows or 0, 0, aval)
-    sharding = stacked.sharding if any(stacked.sharding.spec) else None
-    return jnp.zeros(stacked.shape, stacked.dtype, out_sharding=sharding)
 
 
 def _steps_per_trip(jaxpr: core.ClosedJaxpr, loop: Loop) -> int:

@@ -33,12 +33,14 @@ def residuals(
     if not given or any_symbolic(x.aval.size for x in given):
         return given
     used = {*outputs, *(x for value in backward if value.step for x in value.step.inputs)}
-    # Arrays of other shapes might keep the loop that saves them from being fused.
-    shapes, largest = {x.aval.shape for x in given}, max(1, *(size_in_bytes([x]) for x in given))
+    # Arrays of other shapes might keep the loop that saves them from being fused. And a rule may
+    # have cast a value to automatic mesh axes, which a loop on explicit ones cannot stack.
+    form = lambda x: (x.aval.shape, x.aval.sharding.mesh.auto_axes)
+    forms, largest = set(map(form, given)), max(1, *(size_in_bytes([x]) for x in given))
 
     def capacity(value: Value) -> int:
         is_plain = getattr(value.aval, "dtype", None) in Program.dtypes
-        if value.label is None and not (is_plain and value.aval.shape in shapes):
+        if value.label is None and not (is_plain and form(value) in forms):
             return _UNLIMITED
         return 1 + _SCALE * size_in_bytes([value]) // largest
 
