@@ -101,3 +101,18 @@ def test_the_caches_of_a_mac(report, kibibytes, monkeypatch):
 def test_cores_are_counted_without_affinity(monkeypatch):
     monkeypatch.delattr(host.os, "sched_getaffinity", raising=False)
     assert host.cores() == host.os.cpu_count()
+
+
+def test_a_near_last_cache_holds_more_steps_of_a_wide_wave(monkeypatch):
+    monkeypatch.setattr(host, "_reported_bytes", lambda: {1: 32 << 10, 2: 512 << 10, 3: 32 << 20})
+    monkeypatch.setattr(host, "cores", lambda: 2)
+    grid = jax.numpy.zeros((192, 192, 256))
+    star = lambda a: a[-4:5, 0, 0].sum() + a[0, -4:5, 0].sum() + a[0, 0, -4:5].sum()
+
+    def depth(cpu):
+        spread = jaxstencil.stencil(star, boundary="constant")
+        with host.generating_for(host.Target(cpu, "", 256)):
+            text = jaxstencil.explain_steps(lambda s: (spread(s[0]) - s[1], s[0]), (grid, grid))
+        return int(re.search(r"(\d+) steps? per pass", text)[1])
+
+    assert depth("znver3") > depth("skylake")

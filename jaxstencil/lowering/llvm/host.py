@@ -26,6 +26,11 @@ class Target:
     features: str
     vector_bits: int
 
+    @property
+    def has_near_last_cache(self) -> bool:
+        """Zen gives each few cores a last cache of their own, almost as fast as the second."""
+        return self.cpu.startswith("znver")
+
     def lanes(self, dtypes: Iterable[np.dtype], least_bytes: int = 4) -> int:
         """As many as fill a register with the widest of these types, or with values that wide."""
         return self.vector_bits // (8 * max([least_bytes, *(dtype.itemsize for dtype in dtypes)]))
@@ -57,10 +62,12 @@ def cores() -> int:
 def cache_bytes(level: int) -> int:
     """A core's own data cache at level 1 or 2. At 3, what these cores can count on keeping.
 
-    A virtual machine is told the size of a cache that it shares with others.
+    A virtual machine is told the size of a cache that it shares with others, which on Zen are few.
     """
     size = _reported_bytes().get(level) or _CAUTIOUS_BYTES[level]
-    return size if level < 3 else min(size, max(16, 2 * cores()) << 20)
+    return (
+        size if level < 3 or target().has_near_last_cache else min(size, max(16, 2 * cores()) << 20)
+    )
 
 
 @functools.cache

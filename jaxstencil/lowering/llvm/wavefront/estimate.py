@@ -29,13 +29,15 @@ PRICES = {
     "waking": 44_000,
     "fresh line": 21,
 }
+_WITH_NEAR_LAST_CACHE = PRICES | {"ring line, 2": 0.1}
 # So many cores together take all that memory can give.
 _CORES_TO_SATURATE = 4
 _STEPS_IF_UNKNOWN = 1000
 
 
 def time_per_step(plan: Schedule) -> float:
-    return sum(PRICES[kind] * count for kind, count in counts(plan).items())
+    prices = _WITH_NEAR_LAST_CACHE if host.target().has_near_last_cache else PRICES
+    return sum(prices[kind] * count for kind, count in counts(plan).items())
 
 
 def counts(plan: Schedule) -> dict[str, float]:
