@@ -65,9 +65,8 @@ def cache_bytes(level: int) -> int:
     A virtual machine is told the size of a cache that it shares with others, which on Zen are few.
     """
     size = _reported_bytes().get(level) or _CAUTIOUS_BYTES[level]
-    return (
-        size if level < 3 or target().has_near_last_cache else min(size, max(16, 2 * cores()) << 20)
-    )
+    is_own = level < 3 or target().has_near_last_cache
+    return size if is_own else min(size, max(16, 2 * cores()) << 20)
 
 
 @functools.cache
