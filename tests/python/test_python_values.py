@@ -292,3 +292,14 @@ def test_the_inverse_of_true_is_false():
 def test_narrow_samples_that_wrap_before_a_float_are_warned_of():
     with pytest.warns(UserWarning, match="wraps in int16"):
         jaxstencil.scan_along_axis(lambda e, x: (0.9 * e + x * x, e), 0.0, np.int16([9000]))
+
+
+def test_a_float_that_a_state_of_ints_cuts_is_warned_of():
+    def mean(sums, x):
+        sums[0] += x
+        sums[1] += 1
+        return sums, sums[0] / sums[1]
+
+    with pytest.warns(UserWarning, match="A float is cut to the int32"):
+        jaxstencil.scan_along_axis(mean, [0, 0], [0.5, 1.0])
+    assert jaxstencil.scan_along_axis(mean, [0.0, 0], [0.5, 1.0])[1].tolist() == [0.5, 0.75]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -39,6 +40,8 @@ class Array:
     is_borrowed = False
     # Whether it came inside an argument, which then counts as no other name for it.
     is_part = False
+    # Whether it is the caller's, who may have written `[0, 0]` with no thought of its type.
+    is_given = False
 
     def __init__(self, value: Any, owner: Any, *, is_numpy: bool):
         self.owner, self.level, self.is_numpy = owner, owner.trace, is_numpy
@@ -64,6 +67,12 @@ class Array:
             raise TypeError(NOT_WRITABLE)
         self.owner.before_writing(self.base)
         old = self.get()
+        if self.base.is_given and _has_fraction(value) and old.dtype.kind in "biu":
+            warnings.warn(
+                f"A float is cut to the {old.dtype} of the array that it is written to. Pass that "
+                "as floats, or convert the value with `int`. A list of numbers is one array.",
+                stacklevel=2,
+            )
         new: Any
         if isinstance(old, np.ndarray) and not is_traced((index, value)):
             (new := old.copy())[index] = value
@@ -164,6 +173,10 @@ class View(Array):
         self._whole.set(flat.get().reshape(whole.shape))
 
 
+def _has_fraction(x: Any) -> bool:
+    return isinstance(x, float) or (is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact))
+
+
 def item(array: Any, index: Any) -> Any:
     if isinstance(array, np.ndarray) and not is_traced(index):
         return array[index]
@@ -191,7 +204,9 @@ def boxed(value: Any, owner: Any, *, is_numpy: bool = False) -> Any:
 def boxed_within(x: Any, owner: Any) -> Any:
     """An argument, whose arrays can be written to at any depth of tuples, lists and dicts."""
     if not isinstance(x, tuple | list | dict):
-        return boxed(x, owner)
+        if (array := boxed(x, owner)) is not x:
+            array.is_given = True
+        return array
     old, rebuild = children(x)
     new = [boxed_within(child, owner) for child in old.values()]
     for child in new:
