@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 import jaxstencil
-from tests.fuzz.program import Dice, is_float, values
+from tests.fuzz.program import UNFUSED, Dice, is_float, values
 
 difference_step = contextvars.ContextVar("difference_step", default=1e-4)
 
@@ -20,7 +20,11 @@ def _changed(program, name, **changes):
 
 def _invisible(name, wrap):
     def transform(dice, program):
-        ours = lambda backend, *xs: wrap(functools.partial(program.ours, backend))(*xs)
+        def ours(backend, *xs):
+            # An oracle does without this package, and must be able to run uncompiled.
+            fun = functools.partial(program.ours, backend)
+            return fun(*xs) if backend == UNFUSED else wrap(fun)(*xs)
+
         return _changed(program, name, ours=ours)
 
     return transform
