@@ -60,6 +60,8 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# Arithmetic whose result may not fit its integer type.
+MAY_WRAP = names("add integer_pow mul neg square sub")
 # Operations whose every result element depends only on the same element of each operand.
 ELEMENTWISE = names(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil

@@ -169,3 +169,19 @@ def test_bytes_wrap_before_a_large_reduction(dtype, backend):
     tiled = js.moving_window(x, 3, lambda w: (*means(w), jnp.zeros(0)))[:-1]
     kernel = js.stencil(lambda a: means(a[0, 0:3].astype(dtype)), boundary="valid", backend=backend)
     np.testing.assert_allclose([tiled, kernel(x)], [expected] * 2, atol=1e-4)
+
+
+def test_bytes_wrap_in_a_loop_that_runs_on_xla():
+    a, b = np.random.default_rng(0).integers(0, 256, (2, 3, 128, 128), dtype=np.uint8)
+    difference = lambda i: (jnp.asarray(a)[i] - jnp.asarray(b)[i]).mean()
+
+    def once(i):
+        body = lambda state: (False, difference(i))
+        return js.masked_while(lambda state: state[0], body, (True, 0.0), backend="xla")[1]
+
+    def step(trips, i):
+        return trips, lax.fori_loop(0, trips, lambda _, total: total + difference(i), 0.0)
+
+    images = np.arange(3)
+    found = [jax.jit(jax.vmap(once))(images), js.scan_along_axis(step, 1, images, backend="xla")[1]]
+    np.testing.assert_allclose(found, [(a - b).mean((1, 2))] * 2, atol=1e-3)

@@ -16,8 +16,6 @@ from jaxstencil._base import compat
 from jaxstencil._ir import graph, movement
 from jaxstencil._ir.graph import Step, Value
 
-_MAY_WRAP = movement.names("add integer_pow mul neg square sub")
-
 
 def warn_of_wrapped_entries(kernel: core.ClosedJaxpr) -> None:
     for step in graph.steps_behind(graph.as_graph(kernel)[1]):
@@ -35,7 +33,7 @@ def warn_of_wrapped_samples(results: Sequence[Value]) -> None:
 
 
 def _may_wrap(step: Step) -> bool:
-    if step.name not in _MAY_WRAP or (aval := step.avals[0]).shape:
+    if step.name not in movement.MAY_WRAP or (aval := step.avals[0]).shape:
         return False
     return aval.dtype.kind in "iu" and aval.dtype.itemsize < 4
 

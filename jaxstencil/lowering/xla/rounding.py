@@ -18,13 +18,13 @@ from jax import lax
 from jax.extend import core
 
 from jaxstencil._base import compat
-from jaxstencil._ir import graph
+from jaxstencil._ir import graph, movement
 from jaxstencil._ir.graph import Step, Value
 
 Apply = Callable[[Step, Sequence[Any]], Sequence[Any]]
 
 _PRODUCTS = {"mul", "div", "square", "integer_pow"}
-_WRAPPING = {"add", "sub", "mul", "neg", "abs", "square", "integer_pow", "convert_element_type"}
+_SATURATED = movement.MAY_WRAP | {"abs", "convert_element_type"}
 _HOLDERS = {"cond", "custom_jvp_call", "custom_vjp_call", "scan", "while"}
 
 
@@ -60,7 +60,11 @@ def _with_rounded_products(zero: Any, step: Step, arguments: Sequence[Any]) -> A
 
 
 def needs_steadying(eqn: core.JaxprEqn) -> bool:
-    return _compares_floats(eqn) or _divides_floats(eqn)
+    return _compares_floats(eqn) or _is_at_risk(eqn)
+
+
+def _is_at_risk(eqn: core.JaxprEqn) -> bool:
+    return _divides_floats(eqn) or _wraps_bytes(eqn)
 
 
 def _steady(
@@ -70,13 +74,13 @@ def _steady(
     if _divides_floats(eqn):
         arguments = _with_hidden_divisor(*arguments)
     can_open = step.name in _HOLDERS and not eqn.effects
-    if can_open and (rounds or graph.contains(eqn, _divides_floats)):
+    if can_open and (rounds or graph.contains(eqn, _is_at_risk)):
         params = {name: _steady_within(param, rounds) for name, param in eqn.params.items()}
         step = Step(eqn.replace(params=params), step.inputs)
     results = apply(step, arguments)
     if rounds and step.name in _PRODUCTS and jnp.issubdtype(step.avals[0].dtype, jnp.floating):
         return list(map(_rounded, results))
-    if step.name in _WRAPPING and step.avals[0].dtype in ("i1", "u1"):
+    if _wraps_bytes(eqn):
         return list(map(_wrapped, results))
     return results
 
@@ -121,6 +125,11 @@ def _is_computed_float(value: Value) -> bool:
 def _rounded(product: Any) -> Any:
     """The same value, which no compiler fuses into a sum. Some versions of XLA drop a barrier."""
     return lax.select(lax.ne(product, product), lax.full_like(product, jnp.nan), product)
+
+
+def _wraps_bytes(eqn: core.JaxprEqn) -> bool:
+    result: Any = eqn.outvars[0].aval if eqn.primitive.name in _SATURATED else None
+    return result is not None and result.dtype in ("i1", "u1")
 
 
 def _wrapped(byte: Any) -> Any:
