@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 import warnings
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstencil._api.arguments.arrays import kind_of
 from jaxstencil._api.python import suspects
 from jaxstencil._api.python.values import is_array, is_opaque, is_traced, widened
 
@@ -29,6 +31,13 @@ NO_VARIABLE_SIZE = (
 )
 
 
+class Origin(enum.Enum):
+    MADE = "by the function"
+    BORROWED = "by a helper from outside the function, where no write would be seen"
+    ARGUMENT = "from the caller, who may have written `[0, 0]` with no thought of its type"
+    PART = "of an argument, which then counts as no other name for it"
+
+
 class Array:
     """`+=` changes one that `is_numpy`. On any other it makes a new array, as in JAX.
 
@@ -36,15 +45,9 @@ class Array:
     """
 
     __array_ufunc__ = None
-    # Whether a helper got it from outside the function, where no write would be seen.
-    is_borrowed = False
-    # Whether it came inside an argument, which then counts as no other name for it.
-    is_part = False
-    # Whether it is the caller's, who may have written `[0, 0]` with no thought of its type.
-    is_given = False
 
-    def __init__(self, value: Any, owner: Any, *, is_numpy: bool):
-        self.owner, self.level, self.is_numpy = owner, owner.trace, is_numpy
+    def __init__(self, value: Any, owner: Any, *, is_numpy: bool, origin: Origin = Origin.MADE):
+        self.owner, self.level, self.is_numpy, self.origin = owner, owner.trace, is_numpy, origin
         self.key, self._value = next(owner.keys), value
 
     @functools.cached_property
@@ -63,11 +66,11 @@ class Array:
         self._value = value
 
     def write(self, index: Any, value: Any) -> None:
-        if self.base.is_borrowed:
+        if self.base.origin is Origin.BORROWED:
             raise TypeError(NOT_WRITABLE)
         self.owner.before_writing(self.base)
         old = self.get()
-        if self.base.is_given and _has_fraction(value) and old.dtype.kind in "biu":
+        if self.base.origin is not Origin.MADE and _loses_fraction(value, old.dtype):
             warnings.warn(
                 f"A float is cut to the {old.dtype} of the array that it is written to. Pass that "
                 "as floats, or convert the value with `int`. A list of numbers is one array.",
@@ -173,8 +176,9 @@ class View(Array):
         self._whole.set(flat.get().reshape(whole.shape))
 
 
-def _has_fraction(x: Any) -> bool:
-    return isinstance(x, float) or (is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact))
+def _loses_fraction(value: Any, dtype: Any) -> bool:
+    kinds = (kind_of(jnp.result_type(x)) for x in jax.tree.leaves(value))
+    return kind_of(dtype) < kind_of(np.dtype(float)) <= max(kinds, default=0)
 
 
 def item(array: Any, index: Any) -> Any:
@@ -195,23 +199,18 @@ def _checked_index(array: Any, index: Any) -> Any:
     return index
 
 
-def boxed(value: Any, owner: Any, *, is_numpy: bool = False) -> Any:
+def boxed(value: Any, owner: Any, *, is_numpy: bool = False, origin: Origin = Origin.MADE) -> Any:
     if not (is_array(value) and value.ndim):
         return value
-    return Array(value, owner, is_numpy=is_numpy or isinstance(value, np.ndarray))
+    return Array(value, owner, is_numpy=is_numpy or isinstance(value, np.ndarray), origin=origin)
 
 
-def boxed_within(x: Any, owner: Any) -> Any:
+def boxed_within(x: Any, owner: Any, origin: Origin = Origin.ARGUMENT) -> Any:
     """An argument, whose arrays can be written to at any depth of tuples, lists and dicts."""
     if not isinstance(x, tuple | list | dict):
-        if (array := boxed(x, owner)) is not x:
-            array.is_given = True
-        return array
+        return boxed(x, owner, origin=origin)
     old, rebuild = children(x)
-    new = [boxed_within(child, owner) for child in old.values()]
-    for child in new:
-        if isinstance(child, Array):
-            child.is_part = True
+    new = [boxed_within(child, owner, Origin.PART) for child in old.values()]
     return x if not rebuild or all(map(operator.is_, new, old.values())) else rebuild(new)
 
 

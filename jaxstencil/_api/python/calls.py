@@ -45,8 +45,12 @@ def noting_unread() -> Iterator[list[types.CodeType]]:
 
 def outermost(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function for JAX, which gives and takes plain values."""
-    named = lambda: {name: runtime.writable(x) for name, x in kwargs.items()}
-    return runtime.function(lambda: call(fun, *map(runtime.writable, args), **named()), ())
+
+    def body() -> Any:
+        named = {name: runtime.writable(x) for name, x in kwargs.items()}
+        return call(fun, *map(runtime.writable, args), **named)
+
+    return runtime.function(body, ())
 
 
 def call(fun: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._api.python import arrays, loops, suspects, values
-from jaxstencil._api.python.arrays import Array, plain
+from jaxstencil._api.python.arrays import Array, Origin, plain
 from jaxstencil._api.python.paths import (
     BREAK,
     NEXT,
@@ -77,8 +77,8 @@ def _in_frame(paths: Paths, body: Any, own: Sequence[str], outer: Sequence[str])
             check_global()
     variables = [Variable(name, cells[name]) for name in own if name in cells]
     for variable in variables:
-        if (array := arrays.boxed(variable.get(), paths)) is not variable.get():
-            array.is_borrowed = True
+        array = arrays.boxed(variable.get(), paths, origin=Origin.BORROWED)
+        if array is not variable.get():
             variable.set(array)
     paths.variables += variables
     try:
@@ -281,17 +281,16 @@ def augmented(kind: str, old: Any, other: Any, role: str) -> Any:
     """`role` is "item", which is stored back, "effect" if nothing is returned, or "name"."""
     if isinstance(old, Array):
         held = (x for each in _current.get().variables for x in arrays.reachable(each.get()))
-        names = sum(x is old.base for x in held)
-        is_lost = (
-            names + old.base.is_borrowed > 1 if role == "effect" else names > 1 + old.base.is_part
-        )
-        if is_lost and not old.is_numpy and role != "item":
-            suspects.warn_of_lost_update(is_for_effect=role == "effect")
-    if isinstance(old, Array) and old.is_numpy:
-        if names > 1:
-            suspects.confirm()
-        old.write(..., plain(operate(kind, old, other)))
-        return old
+        names, origin = sum(x is old.base for x in held), old.base.origin
+        if old.is_numpy:
+            if names > 1:
+                suspects.confirm()
+            old.write(..., plain(operate(kind, old, other)))
+            return old
+        if role == "effect" and (names > 1 or origin is Origin.BORROWED):
+            suspects.warn_of_lost_update(is_for_effect=True)
+        elif role == "name" and names > (2 if origin is Origin.PART else 1):
+            suspects.warn_of_lost_update(is_for_effect=False)
     if isinstance(old, list | dict | set):
         name = _OPERATORS[kind].__name__.rstrip("_")
         return getattr(operator, f"i{name}")(changing(old), other)
