@@ -18,12 +18,12 @@ def _changed(program, name, **changes):
     return dataclasses.replace(program, text=f"{name} of {program.text}", **changes)
 
 
-def _invisible(name, wrap):
+def _invisible(name, wrap, *, is_ours=False):
     def transform(dice, program):
         def ours(backend, *xs):
             # An oracle does without this package, and must be able to run uncompiled.
             fun = functools.partial(program.ours, backend)
-            return fun(*xs) if backend == UNFUSED else wrap(fun)(*xs)
+            return fun(*xs) if is_ours and backend == UNFUSED else wrap(fun)(*xs)
 
         return _changed(program, name, ours=ours)
 
@@ -134,8 +134,8 @@ def grad(dice, program):
 TRANSFORMATIONS = {
     "jit": _invisible("jit", jax.jit),
     "checkpoint": _invisible("checkpoint", jax.checkpoint),
-    "fuse": _invisible("fuse", jaxstencil.fuse),
-    "masked": _invisible("masked", jaxstencil.masked),
+    "fuse": _invisible("fuse", jaxstencil.fuse, is_ours=True),
+    "masked": _invisible("masked", jaxstencil.masked, is_ours=True),
     "vmap": vmap,
     "scan": scan,
     "jvp": jvp,
