@@ -61,7 +61,7 @@ def names(text: str) -> frozenset[str]:
 
 
 # Arithmetic whose result may not fit its integer type.
-MAY_WRAP = names("add integer_pow mul neg square sub")
+MAY_WRAP = names("add integer_pow mul neg shift_left square sub")
 # Operations whose every result element depends only on the same element of each operand.
 ELEMENTWISE = names(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil

@@ -303,3 +303,53 @@ def test_a_float_that_a_state_of_ints_cuts_is_warned_of():
     with pytest.warns(UserWarning, match="A float is cut to the int32"):
         jaxstencil.scan_along_axis(mean, [0, 0], [0.5, 1.0])
     assert jaxstencil.scan_along_axis(mean, [0.0, 0], [0.5, 1.0])[1].tolist() == [0.5, 0.75]
+
+
+@pytest.mark.parametrize("term", [lambda x: x - 128, lambda x: x << 4])
+def test_narrow_samples_that_wrap_before_a_wider_sum_are_warned_of(term):
+    with pytest.warns(UserWarning, match="wraps in uint8"):
+        jaxstencil.scan_along_axis(lambda total, x: (total + term(x), x), np.int32(0), BYTES)
+
+
+def test_a_start_that_the_state_cannot_hold_is_warned_of():
+    changes = lambda last, x: (x, x != last)
+    samples = np.uint8([255, 255, 10])
+    with pytest.warns(UserWarning, match="starts from -1, which wraps in the uint8"):
+        jaxstencil.scan_along_axis(changes, -1, samples)
+    with pytest.warns(UserWarning, match="starts from 300, which wraps in the uint8"):
+        jaxstencil.masked_while(lambda x: x > 50, lambda x: samples[2], 300)
+    assert jaxstencil.scan_along_axis(changes, np.int32(-1), samples)[1].tolist() == [1, 0, 1]
+
+
+def test_a_narrow_state_that_arithmetic_widens_is_explained():
+    with pytest.raises(TypeError, match="Start it as int32"):
+        jaxstencil.masked_while(lambda x: x > 1, lambda x: x - 2 if x % 2 else x - 1, np.uint8(7))
+
+
+def test_integers_are_divided_as_floats_are(x64, backend):
+    def variance(a):
+        mean = (a[-1] + a[0] + a[1]) / 3
+        return (float(a[-1]) ** 2 + float(a[0]) ** 2 + float(a[1]) ** 2) / 3 - mean * mean
+
+    found = stencil(variance, backend=backend)(np.uint16([60000, 60001, 60002]))[1]
+    assert found == pytest.approx(2 / 3, abs=1e-5)
+
+
+def test_a_signature_casts_the_items_of_tuples():
+    @numba.njit("UniTuple(i4, 2)(Tuple((f4, i4)))")
+    def whole(pair):
+        return pair[0], pair[0] * pair[1]
+
+    kernel = stencil(lambda a: sum(whole((math.fabs(a[0]), 2.5))))
+    assert kernel(np.float32([1.3, 2.7])).tolist() == [3, 7]
+
+
+def test_entries_of_a_numpy_mask_count():
+    mask = np.ones(3, bool)
+    mean = stencil(lambda a: (a[-1] + a[0] + a[1]) / (mask[0] + mask[1] + mask[2]))
+    assert mean(np.float32([3, 6, 9]))[1] == 6
+
+
+def test_argsort_of_numpy(backend):
+    least = stencil(lambda a: np.argsort(a[-1:2])[0], backend=backend)
+    assert least(np.float32([3, 1, 2, 0])).tolist() == [0, 1, 2, 0]

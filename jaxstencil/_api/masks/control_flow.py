@@ -20,6 +20,7 @@ from jaxstencil._api.arguments.checks import check_function
 from jaxstencil._api.arguments.convert import as_operand, as_wide_array, with_numpy_converted
 from jaxstencil._api.masking import call_rewritten, rewrite, rewritten
 from jaxstencil._api.python import traced_either_way, with_snapshots
+from jaxstencil._api.python.wrapping import warn_of_wrapped_starts
 from jaxstencil._base import meshes
 from jaxstencil._ir import jaxprs
 from jaxstencil._ir.control.flow import MOST_TRIPS, While
@@ -131,7 +132,9 @@ def masked_while(
 
     configure = lambda jaxpr: _configured(rewrite(jaxpr), max_steps, backend)
     staged = lambda wrap: rewritten(functools.partial(traced, wrap), (mask,), configure)
-    return traced_either_way(staged)[0]()
+    final = traced_either_way(staged)[0]()
+    warn_of_wrapped_starts(init_val, final)
+    return final
 
 
 def _configured(jaxpr: Jaxpr, max_steps: int | None, backend: str) -> Jaxpr:

@@ -48,6 +48,9 @@ def _distance(x: Any, kind: Any) -> int:
 
 
 def _cast(x: Any, kind: Any) -> Any:
+    if isinstance(x, tuple) and hasattr(kind, "types"):
+        items = list(map(_cast, x, kind.types))
+        return x._make(items) if hasattr(x, "_make") else tuple(items)
     if (dtype := _dtype(kind)) is None or not values.is_numeric(x):
         return x
     return x.astype(dtype) if values.is_traced(x) else np.asarray(x).astype(dtype)[()]

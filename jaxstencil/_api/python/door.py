@@ -23,8 +23,8 @@ Function = Callable[..., Any]
 
 _FIXES = {
     jax.errors.TracerBoolConversionError: (
-        "Python needs to know a traced test here, out of sight of this function's own code. Write "
-        "it as an `if`, or use `jnp.where`."
+        "Python needs to know a traced test here, inside a call that cannot be translated, such as "
+        "`list.index`. Write that out as a loop or an `if`, or use `jnp.where`."
     ),
     jax.errors.TracerArrayConversionError: (
         "This hands a traced value to NumPy or to compiled code. Write it with `jnp`."
@@ -46,6 +46,10 @@ _FIXES_BY_TEXT = {
     "Shapes must be 1D sequences of concrete values": arrays.NO_VARIABLE_SIZE,
     "unhashable type: '.*Tracer'": (
         "A traced value cannot be a key of a dict or a member of a set. Index a list or an array."
+    ),
+    r"(?s)while_loop body function carry.*has type u?int(8|16)\[\].*has type int32": (
+        "Arithmetic widens a narrow integer in this function, and the state must keep its type. "
+        "Start it as int32, or cast it back."
     ),
     "An overflow was encountered|Python int.* (too large|out of bounds) ": (
         "A Python int here does not fit the traced value that it meets, or int32 unless "

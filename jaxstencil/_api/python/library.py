@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.scipy import special
 
-from jaxstencil._api.python import runtime, values
+from jaxstencil._api.python import runtime, suspects, values
 from jaxstencil._api.python.arrays import CUMULATIVE, plain
 from jaxstencil._api.python.loops import TracedRange
 from jaxstencil._api.python.paths import truth
@@ -132,6 +132,8 @@ def _as_numpy(name: str, module: Any) -> Function:
             ) from None
         if name in CUMULATIVE and args:
             args = values.widened(converted(args[0]), any_rank=True), *args[1:]
+        if name == "argsort":
+            suspects.confirm()
         if name in ("argsort", "sort"):
             kwargs.pop("kind", None)  # JAX's is stable, which every kind allows.
         if name in ("clip", "where") or isinstance(getattr(np, name, None), np.ufunc):

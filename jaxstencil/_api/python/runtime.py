@@ -196,6 +196,8 @@ def operate(kind: str, *operands: Any) -> Any:
         return _in_order(kind, *given)
     if kind in _ARITHMETIC and all(map(values.is_numeric, given)):
         is_and = kind == "Mult" and all(map(_is_bool, given))
+        if kind == "Add" and all(isinstance(x, np.bool_) for x in given):
+            suspects.confirm()
         if not is_and and all(
             _is_bool(x) or isinstance(x, int) or getattr(x, "dtype", None) == np.int32
             for x in given
@@ -206,6 +208,8 @@ def operate(kind: str, *operands: Any) -> Any:
         return result(known, operands)
     elif values.is_traced(given):
         given = values.beside_python_ints(given)
+    if kind == "Div":
+        given = values.for_division(given)
     if any(isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact) for x in given):
         # JAX would make an int32 of it first.
         given = [float(x) if type(x) is int and abs(x) >= 2**31 else x for x in given]

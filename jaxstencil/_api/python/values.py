@@ -53,6 +53,14 @@ def beside_python_ints(operands: Sequence[Any]) -> list[Any]:
     return list(map(widened, operands) if any(map(is_weak, operands)) else operands)
 
 
+def for_division(pair: Sequence[Any]) -> list[Any]:
+    """JAX divides 32-bit integers in f32, even where `float` gives f64."""
+    is_whole = lambda x: not np.ndim(x) and jnp.issubdtype(jnp.result_type(x), jnp.integer)
+    is_typed = lambda x: isinstance(x, jax.Array) and not jax.typeof(x).weak_type
+    are_whole = all(isinstance(x, int) or (is_array(x) and is_whole(x)) for x in pair)
+    return [x.astype(float) if are_whole and is_typed(x) else x for x in pair]
+
+
 def whole_power(base: Any, exponent: Any) -> Any:
     """For signed integers and a traced exponent, and otherwise None.
 

@@ -1,4 +1,4 @@
-"""Warns where a function that JAX can trace does narrow arithmetic, which numba would widen.
+"""Warns where a narrow integer wraps, as in JAX, and numba would widen it.
 
 A window is widened as it is read, but a table or a step's input is JAX's own array. A cast says
 that narrow is meant.
@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from jaxstencil._base import compat
@@ -24,12 +27,28 @@ def warn_of_wrapped_entries(kernel: core.ClosedJaxpr) -> None:
 
 
 def warn_of_wrapped_samples(results: Sequence[Value]) -> None:
-    """Only on their way to a float, since a checksum or a phase is meant to wrap."""
+    """Only on their way to a wider type, since a checksum or a phase is meant to wrap."""
     for cast in graph.steps_behind(results):
-        if cast.name == "convert_element_type" and jnp.issubdtype(cast.avals[0].dtype, jnp.inexact):
-            step = cast.inputs[0].step
-            if step and _may_wrap(step) and any(x.label is not None for x in step.inputs):
-                return _warn("an input of the step", step)
+        step = cast.inputs[0].step if cast.name == "convert_element_type" else None
+        if not (step and _may_wrap(step) and any(x.label is not None for x in step.inputs)):
+            continue
+        wide, narrow = cast.avals[0].dtype, step.avals[0].dtype
+        if jnp.issubdtype(wide, jnp.inexact) or wide.itemsize > narrow.itemsize:
+            return _warn("an input of the step", step)
+
+
+def warn_of_wrapped_starts(first: Any, last: Any) -> None:
+    """A Python int in a loop's first state takes the type of whatever the loop puts there."""
+    for start, end in zip(jax.tree.leaves(first), jax.tree.leaves(last)):
+        if type(start) is not int or 0 <= start < 128:
+            continue
+        dtype = jnp.result_type(end)
+        if dtype.kind in "iu" and not np.iinfo(dtype).min <= start <= np.iinfo(dtype).max:
+            warnings.warn(
+                f"The state starts from {start}, which wraps in the {dtype} that the loop gives "
+                "it. Give it a wider type, as with `np.int32`, or a value that fits.",
+                stacklevel=3,
+            )
 
 
 def _may_wrap(step: Step) -> bool:

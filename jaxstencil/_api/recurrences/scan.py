@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxstencil._api.arguments.checks import check_function, static_bool, static_int
 from jaxstencil._api.arguments.compiled import jit_per_function
 from jaxstencil._api.arguments.convert import as_arrays
+from jaxstencil._api.python.wrapping import warn_of_wrapped_starts
 from jaxstencil._api.recurrences import lanes
 from jaxstencil._api.recurrences.step import TracedStep, trace_step
 from jaxstencil._ir.recurrence import Domain, assemble
@@ -58,7 +59,7 @@ def scan_along_axis(
     check_function(f, "f", "(state, x, *params)")
     registry.check_backend_name(scan_along_axis_p, backend)
     init, xs = as_arrays(init, "init", (list, range)), as_arrays(xs, "xs", (list, tuple, range))
-    return _compiled(f)(
+    final, ys = _compiled(f)(
         init,
         xs,
         as_arrays(params, "params", (list, range)),
@@ -68,6 +69,8 @@ def scan_along_axis(
         xs_ranks=lanes.ranks_of(xs_ndim, "xs_ndim", xs, "xs"),
         backend=backend,
     )
+    warn_of_wrapped_starts(init, final)
+    return final, ys
 
 
 def _scan(
