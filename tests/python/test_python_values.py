@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -353,3 +354,47 @@ def test_entries_of_a_numpy_mask_count():
 def test_argsort_of_numpy(backend):
     least = stencil(lambda a: np.argsort(a[-1:2])[0], backend=backend)
     assert least(np.float32([3, 1, 2, 0])).tolist() == [0, 1, 2, 0]
+
+
+LARGE = [
+    lambda x: x < 3_000_000_000,
+    lambda x: x % 2**31,
+    lambda x: x // 2**32,
+    lambda x: x + 2**40,
+]
+
+
+@pytest.mark.parametrize("fun", LARGE)
+def test_a_large_int_widens_a_cell_or_is_warned_of(fun, x64):
+    with pytest.warns(UserWarning, match=r"The Python int \d+ wraps to the int32"):
+        stencil(lambda a: fun(a[0]))(BYTES)
+    with warnings.catch_warnings(action="error"):
+        translated = stencil(lambda a: fun(a[0]) if a[0] >= 0 else 0)(BYTES)
+    assert translated.tolist() == list(map(fun, BYTES.tolist()))
+
+
+def test_an_int_that_wraps_to_a_sample_is_warned_of_unless_its_bits_are_kept():
+    with pytest.warns(UserWarning, match="The Python int 300 wraps to the uint8"):
+        jaxstencil.scan_along_axis(lambda state, x: (state, x < 300), 0, BYTES)
+    with warnings.catch_warnings(action="error"):
+        _, high = jaxstencil.scan_along_axis(lambda state, x: (state, x & ~15), 0, BYTES)
+    assert high.tolist() == (BYTES & 240).tolist()
+
+
+def test_int_has_64_bits_with_x64(x64, backend):
+    squares = stencil(lambda a: int(a[0]) ** 2, backend=backend)
+    assert squares(np.uint16([60000, 7])).tolist() == [3_600_000_000, 49]
+
+
+def test_a_narrow_scalar_widens_or_is_warned_of():
+    outside = np.uint8([200])
+    kernel = stencil(lambda a, t: a[0] + t**2 + (t << 1))
+    assert kernel(np.uint8([1]), np.uint8(200)).tolist() == [40401]
+    assert stencil(lambda a: a[0] + outside[0] ** 2)(np.uint8([1])).tolist() == [40001]
+    with pytest.warns(UserWarning, match="an argument or an entry of a table wraps in uint8"):
+        kernel(np.uint8([1]), jnp.uint8(200))
+
+
+def test_narrow_scalars_that_do_not_wrap_keep_their_type():
+    kernel = stencil(lambda a, t: jnp.where(a[0] > t, t + 1, t - 1))
+    assert kernel(BYTES, np.uint8(100)).dtype == np.uint8

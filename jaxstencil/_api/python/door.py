@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxstencil._api.python import arrays, calls, library, suspects
+from jaxstencil._api.python import arrays, calls, library, suspects, wrapping
 from jaxstencil._base import compat
 
 T = TypeVar("T")
@@ -34,7 +34,8 @@ _FIXES = {
         "`jit`, a static argument)."
     ),
     jax.errors.ConcretizationTypeError: (
-        f"This needs a value that is known only when the code runs. {arrays.NO_VARIABLE_SIZE}"
+        f"This needs a value that is known only when the code runs. {arrays.NO_VARIABLE_SIZE} "
+        "For `np.bincount`, use `jnp.bincount` with a `length`."
     ),
     jax.errors.NonConcreteBooleanIndexError: (
         f"A traced mask picks a number of elements that is not known. {arrays.NO_VARIABLE_SIZE}"
@@ -52,8 +53,8 @@ _FIXES_BY_TEXT = {
         "Start it as int32, or cast it back."
     ),
     "An overflow was encountered|Python int.* (too large|out of bounds) ": (
-        "A Python int here does not fit the traced value that it meets, or int32 unless "
-        "`jax_enable_x64` is set. Give it a type, as in `np.uint32(x)`, or use `math.inf`."
+        "A Python int here does not fit the traced value that it meets, or int32. Give it a type, "
+        "as in `np.uint32(x)`, or `np.int64(x)` with `jax_enable_x64`, or use `math.inf`."
     ),
 }
 _NO_SOURCE = (
@@ -74,7 +75,14 @@ class _Suspect(Exception):
 def _unless_suspect(fun: Function) -> Function:
     if suspects.is_suspect(fun):
         raise _Suspect
-    return fun
+
+    @functools.wraps(fun, updated=())
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if any(map(suspects.is_narrow, jax.tree.leaves((args, kwargs)))):
+            raise _Suspect
+        return fun(*args, **kwargs)
+
+    return checked
 
 
 def _as_python(fun: Function) -> Function:
@@ -101,6 +109,16 @@ def traced_either_way(trace: Callable[[Callable[[Function], Function]], T]) -> t
     So whatever JAX can trace keeps the meaning that JAX gives it, and needs no source. `suspects`
     has the exceptions.
     """
+    with wrapping.warning_of_wrapped_ints() as found:
+
+        def afresh(wrap: Callable[[Function], Function]) -> T:
+            found.clear()
+            return trace(wrap)
+
+        return _either_way(afresh)
+
+
+def _either_way(trace: Callable[[Callable[[Function], Function]], T]) -> tuple[T, bool]:
     draws = _draws()
     try:
         result = _as_jax(trace)

@@ -137,7 +137,7 @@ def _as_numpy(name: str, module: Any) -> Function:
         if name in ("argsort", "sort"):
             kwargs.pop("kind", None)  # JAX's is stable, which every kind allows.
         if name in ("clip", "where") or isinstance(getattr(np, name, None), np.ufunc):
-            args = tuple(values.beside_python_ints(args))
+            args = tuple(values.beside_large_ints(values.beside_python_ints(args)))
         return fun(*map(converted, args), **{key: converted(x) for key, x in kwargs.items()})
 
     return call
@@ -156,13 +156,14 @@ def _cast(dtype: Any, x: Any) -> Any:
 
 
 def _as_kind(kind: type, x: Any) -> Any:
-    """A value that is of that kind already keeps its width."""
+    """A value that is of that kind already keeps its width, unless Python's int is wider."""
     x, wanted = (
         jnp.asarray(x),
         {int: jnp.integer, float: jnp.floating, complex: jnp.complexfloating},
     )
     if jnp.issubdtype(x.dtype, wanted[kind]):
-        return values.widened(x)
+        is_short = kind is int and x.itemsize < jax.dtypes.canonicalize_dtype(int).itemsize
+        return _cast(int, x) if is_short and not x.ndim else x
     if jnp.iscomplexobj(x):
         raise TypeError("This needs a real number, and got a complex one. Use `abs` or `cmath`.")
     return (

@@ -196,7 +196,7 @@ def operate(kind: str, *operands: Any) -> Any:
         return _in_order(kind, *given)
     if kind in _ARITHMETIC and all(map(values.is_numeric, given)):
         is_and = kind == "Mult" and all(map(_is_bool, given))
-        if kind == "Add" and all(isinstance(x, np.bool_) for x in given):
+        if _is_cut_by_numpy(kind, given):
             suspects.confirm()
         if not is_and and all(
             _is_bool(x) or isinstance(x, int) or getattr(x, "dtype", None) == np.int32
@@ -213,6 +213,8 @@ def operate(kind: str, *operands: Any) -> Any:
     if any(isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact) for x in given):
         # JAX would make an int32 of it first.
         given = [float(x) if type(x) is int and abs(x) >= 2**31 else x for x in given]
+    elif values.is_traced(given):
+        given = values.beside_large_ints(given)
     if kind in ("Div", "FloorDiv", "Mod") and values.is_traced(given[1]):
         note_unraised()
     if _may_outgrow_its_type(kind, given):
@@ -220,6 +222,17 @@ def operate(kind: str, *operands: Any) -> Any:
     if kind == "Pow" and (power := values.whole_power(*given)) is not None:
         return result(power, operands)
     return result(computed(_OPERATORS[kind], given, _OPERATORS[kind]), operands)
+
+
+def _is_cut_by_numpy(kind: str, operands: Sequence[Any]) -> bool:
+    """Whether arithmetic on constant scalars gives a value that their narrow type cannot hold."""
+    narrow = [x for x in operands if isinstance(x, np.generic) and suspects.is_narrow(x)]
+    if not narrow or len(narrow) + sum(isinstance(x, int) for x in operands) < len(operands):
+        return False
+    if kind in ("Pow", "LShift") and not 0 <= operands[1] < 64:
+        return True
+    exact, dtype = _OPERATORS[kind](*map(int, operands)), np.result_type(*operands)
+    return exact not in (0, 1) if dtype == np.bool_ else values.wraps(exact, dtype)
 
 
 def _beyond_its_type(kind: str, *pair: Any) -> Any:

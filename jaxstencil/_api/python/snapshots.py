@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxstencil._api.python.wrapping import note_wrapped_ints
 from jaxstencil._base import compat
 
 # A larger array is a table from outside, and no scratch array.
@@ -25,6 +26,11 @@ class _Copying(compat.InterposedTrace):
 
     def apply(self, operation: compat.Operation, operands: Sequence[Any]) -> Any:
         return operation(self.parent, list(map(self._copy, operands)))
+
+    def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
+        if primitive.name == "jit":
+            note_wrapped_ints(compat.closed(params["jaxpr"]), operands)
+        return super().process_primitive(primitive, operands, params)
 
     def _call(self, call: compat.Operation, operands: Sequence[Any]) -> Any:
         return self.apply(call, operands)

@@ -1,9 +1,9 @@
 """Finds functions that JAX can trace, but might silently give another meaning than Python does.
 
 JAX drops the effect of `values.sort()`, and of `+=` on an array that has another name too, and no
-traced value `is True`. To Python, `~True` is true, and to NumPy, `+` of two bools is `or`.
-`np.argsort` of a traced array makes a sort that XLA refuses. Bytecode can only raise the suspicion.
-A translated run then settles it.
+traced value `is True`. To Python, `~True` is true. To NumPy, `+` of two bools is `or`, and narrow
+constants wrap. `np.argsort` of a traced array makes a sort that XLA refuses. Bytecode can only
+raise the suspicion. A translated run then settles it.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from jaxstencil._base import compat
 _LIBRARIES = (*map(sysconfig.get_path, ("purelib", "platlib", "stdlib")), compat.OWN_FOLDER)
 _SORTS = re.compile(r"LOAD_\w+ 'sort'\n(.*\n){0,4}CALL.*\nPOP_TOP")
 _ARGSORTS = re.compile(r"LOAD_\w+ 'argsort'")
-_ADDS = re.compile(r"BINARY_OP \+")
+_COMPUTES = re.compile(r"BINARY_OP [-+*<]|UNARY_NEGATIVE")
 _IS_BOOL = re.compile(r"LOAD_CONST (True|False)\nIS_OP")
 _TESTS_INVERSE = re.compile(r"UNARY_INVERT.*\n(TO_BOOL.*\n)?POP_JUMP")
 _RETURNS_VALUE = re.compile(r"(?<!LOAD_CONST None)\nRETURN_VALUE|RETURN_CONST (?!None)")
@@ -38,10 +38,10 @@ _found: contextvars.ContextVar[list[bool]] = contextvars.ContextVar("found")
 
 def is_suspect(fun: Any) -> bool:
     """It looks at the user's helpers too."""
-    pending, seen, listings, has_numpy, has_flags = [fun], set(), [], False, False
+    pending, seen, listings, has_numpy, has_narrow = [fun], set(), [], False, False
     while pending:
         has_numpy |= (each := pending.pop()) is np
-        has_flags |= isinstance(each, np.ndarray | np.generic) and each.dtype == np.bool_
+        has_narrow |= is_narrow(each)
         while isinstance(each, functools.partial) or hasattr(type(each), "__func__"):
             each = each.func if isinstance(each, functools.partial) else each.__func__
         if not isinstance(each, FunctionType) or each in seen:
@@ -57,8 +57,13 @@ def is_suspect(fun: Any) -> bool:
     text = "\n".join(listings)
     may_update = (has_numpy or _COPIES.search(text)) and _UPDATES.search(text)
     is_for_effect = any(_UPDATES.search(x) and not _RETURNS_VALUE.search(x) for x in listings)
-    others = _SORTS, _IS_BOOL, _TESTS_INVERSE, *[_ARGSORTS] * has_numpy, *[_ADDS] * has_flags
+    others = _SORTS, _IS_BOOL, _TESTS_INVERSE, *[_ARGSORTS] * has_numpy, *[_COMPUTES] * has_narrow
     return bool(may_update or is_for_effect or any(x.search(text) for x in others))
+
+
+def is_narrow(x: Any) -> bool:
+    """Whether NumPy's own arithmetic on it differs from numba's."""
+    return isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biu" and x.itemsize < 4
 
 
 @functools.lru_cache(maxsize=256)

@@ -47,10 +47,22 @@ def widened(x: Any, *, any_rank: bool = False) -> Any:
     return x.astype(np.int32) if is_narrow and (any_rank or not x.ndim) else x
 
 
+def wraps(x: int, dtype: np.dtype) -> bool:
+    return dtype.kind in "iu" and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
+
+
 def beside_python_ints(operands: Sequence[Any]) -> list[Any]:
     """Widened, if JAX would cut one of Python's ints to the narrow type of another operand."""
     is_weak = lambda x: type(x) is int or (isinstance(x, jax.Array) and jax.typeof(x).weak_type)
     return list(map(widened, operands) if any(map(is_weak, operands)) else operands)
+
+
+def beside_large_ints(operands: Sequence[Any]) -> list[Any]:
+    """With x64, JAX would cut such an int to the 32 bits of another operand. Without, it raises."""
+    ints = [x for x in operands if type(x) is int and not -(2**31) <= x < 2**31]
+    is_short = lambda x: isinstance(x, jax.Array) and not holds_keys(x) and x.itemsize < 8
+    is_cut = lambda x: is_short(x) and any(wraps(n, x.dtype) for n in ints)
+    return [x.astype(int) if is_cut(x) else x for x in operands]
 
 
 def for_division(pair: Sequence[Any]) -> list[Any]:
