@@ -398,3 +398,14 @@ def test_a_narrow_scalar_widens_or_is_warned_of():
 def test_narrow_scalars_that_do_not_wrap_keep_their_type():
     kernel = stencil(lambda a, t: jnp.where(a[0] > t, t + 1, t - 1))
     assert kernel(BYTES, np.uint8(100)).dtype == np.uint8
+
+
+def test_a_vectorized_helper_takes_each_element(backend):
+    @numba.vectorize
+    def ramp(x, knee):
+        return x - knee if x > knee else 0.0
+
+    kernel = lambda a: ramp(a[-1:2], a[0]).sum()
+    expected = ramp(np.lib.stride_tricks.sliding_window_view(LINE, 3), LINE[1:-1, None]).sum(1)
+    found = stencil(kernel, boundary="valid", backend=backend)(LINE)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

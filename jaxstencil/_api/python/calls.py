@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, MutableMapping, MutableSequence,
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxstencil._api.python import declared, library, runtime, source, translate, values
@@ -59,6 +60,9 @@ def call(fun: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(fun, functools.partial):
             fun, args, kwargs = fun.func, (*fun.args, *args), fun.keywords | kwargs
         elif type(fun).__module__.startswith("numba.") and (inner := _from_numba(fun)):
+            if type(fun).__name__ == "DUFunc" and any(map(np.ndim, given := plain(args))):
+                each = jnp.vectorize(_for_library(fun))
+                return runtime.result(each(*given), args, is_numpy=True)
             return declared.call_as(fun, functools.partial(call, _translated(inner)), args, kwargs)
         elif isinstance(fun, types.MethodType) and isinstance(fun.__func__, types.FunctionType):
             if isinstance(fun.__self__, Array):
