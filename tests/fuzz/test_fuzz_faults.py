@@ -81,3 +81,14 @@ def test_a_row_of_fifteen_that_wraps_at_one_end_with_the_widest_vectors():
     with host.generating_for(with_vector_bits(512)):
         found = jaxstencil.stencil(lambda a: a[0, -1] + a[0, 1], **options)(x)
     np.testing.assert_array_equal(found, np.roll(x, 1, 1) + np.pad(x[:, 1:], [(0, 0), (0, 1)]))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f8"])
+def test_a_constant_that_is_transposed_and_back(dtype, any_backend, x64):
+    """XLA folded its cast to bits as if it were still transposed."""
+    constant = np.arange(16).reshape(2, 4, 2).astype(dtype)
+    double = jaxstencil.stencil(lambda a: 2 * a[0, 0], channels="first", backend=any_backend)
+    moved = jax.jit(lambda x: double(jnp.moveaxis(x, -1, 0)))
+    np.testing.assert_array_equal(
+        jax.jit(lambda: moved(constant))(), np.moveaxis(2 * constant, -1, 0)
+    )

@@ -125,9 +125,14 @@ def stored_aval(aval: Any) -> Any:
     return jax.core.ShapedArray((*aval.shape, 2), dtypes_of_parts(aval.dtype)[0])
 
 
+def as_bits(array: Any, dtype: Any) -> Any:
+    """Without the barrier, XLA scrambles the bits of a constant that was transposed and back."""
+    return lax.bitcast_convert_type(lax.optimization_barrier(array), dtype)
+
+
 def to_stored(x: Any) -> Any:
     if is_half(x.dtype):
-        return lax.bitcast_convert_type(x, np.uint16)
+        return as_bits(x, np.uint16)
     return jax.random.key_data(x) if is_key(x.dtype) else stored(split(x, x.dtype), x.dtype)
 
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxstencil._base.sizes import ceil_div
 from jaxstencil._base.unsupported import Unsupported
+from jaxstencil._compiler.parts.types import as_bits
 from jaxstencil._ir.layout import Layout
 from jaxstencil.lowering import offsets
 from jaxstencil.lowering.copy_nest import Nest
@@ -76,7 +77,7 @@ def _add_atomically(array: Memory, view: Memory, mask: Value) -> None:
 def _movable(x: Any) -> Any:
     """Floats of 16 bits are moved as integers."""
     is_half = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 2
-    return lax.bitcast_convert_type(x, np.uint16) if is_half else x
+    return as_bits(x, np.uint16) if is_half else x
 
 
 def _restored(x: Any, dtype: Any) -> Any:

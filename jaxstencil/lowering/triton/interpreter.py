@@ -20,6 +20,7 @@ import triton.language as tl
 from jax import lax
 from triton.runtime import interpreter
 
+from jaxstencil._compiler.parts.types import as_bits
 from jaxstencil.lowering.triton.function import LANGUAGE_LOCK, Launch
 
 _SPACING = 1 << 48
@@ -31,7 +32,7 @@ def call(launch: Launch, operands: Sequence[Any]) -> Sequence[Any]:
     """64-bit values travel as pairs of words, since the callback's thread may have x64 off."""
 
     def to_words(x: Any) -> Any:
-        return lax.bitcast_convert_type(x, np.uint32) if x.dtype.itemsize == 8 else x
+        return as_bits(x, np.uint32) if x.dtype.itemsize == 8 else x
 
     def callback(*words: Any) -> list[np.ndarray]:
         arrays = [_viewed(x, like) for x, like in zip(words, launch.operands)]

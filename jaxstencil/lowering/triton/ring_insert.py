@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxstencil._base.sizes import ceil_div
+from jaxstencil._compiler.parts.types import as_bits
 from jaxstencil.lowering.triton import launch
 from jaxstencil.lowering.triton.source import power_of_two
 
@@ -18,7 +19,7 @@ _MOST_PER_PROGRAM = 1024
 def lower(storage: Any, rows: Any, slots: Any, *, masked: bool, interpret: bool) -> Any:
     dtype = storage.dtype
     if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 and jnp.finfo(dtype).bits >= 8:
-        bits = lambda x: lax.bitcast_convert_type(x, f"uint{8 * dtype.itemsize}")
+        bits = lambda x: as_bits(x, f"uint{8 * dtype.itemsize}")
         written = lower(bits(storage), bits(rows), slots, masked=masked, interpret=interpret)
         return lax.bitcast_convert_type(written, dtype)
     per_ring, capacity = slots.shape[-1], storage.shape[slots.ndim - 1]
