@@ -1,5 +1,7 @@
 """Python in kernels gives what numba gives, or what Python itself does."""
 
+import cmath
+import contextlib
 import functools
 import math
 import warnings
@@ -409,3 +411,23 @@ def test_a_vectorized_helper_takes_each_element(backend):
     expected = ramp(np.lib.stride_tricks.sliding_window_view(LINE, 3), LINE[1:-1, None]).sum(1)
     found = stencil(kernel, boundary="valid", backend=backend)(LINE)
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+# Without those that JAX lacks.
+UNARY = [
+    getattr(module, name)
+    for module in (math, cmath)
+    for name in sorted(set(dir(module)) - {"factorial", "isqrt", "perm", "polar", "ulp"})
+    if not name.startswith("_")
+]
+
+
+@pytest.mark.parametrize("x", [-0.5, 0.75, np.int32(3)])
+def test_math_and_cmath_give_what_python_does(x, x64):
+    expected = {}
+    for fun in UNARY:
+        with contextlib.suppress(TypeError, ValueError):
+            expected[fun] = fun(x)
+    found = stencil(lambda a: [fun(a[0]) for fun in expected], backend="xla")(np.array([x]))
+    for (fun, value), ours in zip(expected.items(), found):
+        np.testing.assert_allclose(np.ravel(ours), np.ravel(value), 1e-12, err_msg=repr(fun))

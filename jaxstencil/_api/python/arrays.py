@@ -27,7 +27,8 @@ NOT_WRITABLE = (
 )
 NO_VARIABLE_SIZE = (
     "The size of an array cannot depend on a traced value. Fill what is left out with NaN and use "
-    "a function such as `np.nanmedian`, or loop over `range(n)`."
+    "a function such as `np.nanmedian`, or loop over `range(n)`. For a slice whose start alone is "
+    "traced, index with `start + np.arange(size)`."
 )
 
 

@@ -146,8 +146,8 @@ def _as_numpy(name: str, module: Any) -> Function:
 def _from_math(name: str, kind: type) -> Function:
     if name in _MATH:
         return _MATH[name]
-    name = _MATH_NAMES.get(name, name)
-    fun = _as_numpy(name, special if hasattr(special, name) else jnp)
+    alias = _MATH_NAMES.get(name, name)
+    fun = _OF_SCALARS.get(name) or _as_numpy(alias, special if hasattr(special, alias) else jnp)
     return lambda *args, **kwargs: fun(*(_as_kind(kind, x) for x in args), **kwargs)
 
 
@@ -263,13 +263,16 @@ _MATH: dict[str, Function] = {
     "dist": lambda p, q: jnp.linalg.norm(jnp.asarray(p) - jnp.asarray(q)),
     "fsum": lambda items: jnp.asarray(list(items)).sum(),
     "gcd": lambda *xs: functools.reduce(jnp.gcd, xs),
-    "hypot": lambda *xs: functools.reduce(jnp.hypot, xs, *[0] * (len(xs) == 1)),
-    "isclose": _is_close,
     "lcm": lambda *xs: functools.reduce(jnp.lcm, xs),
     "ldexp": jnp.ldexp,
+    "prod": lambda items, start=1: functools.reduce(operator.mul, items, start),
+}
+# These get their arguments as floats, or as complex numbers in `cmath`.
+_OF_SCALARS: dict[str, Function] = {
+    "hypot": lambda *xs: functools.reduce(jnp.hypot, xs, *[0] * (len(xs) == 1)),
+    "isclose": _is_close,
     "lgamma": special.gammaln,
     "log": _log,
     "modf": lambda x: (x - jnp.trunc(x), jnp.trunc(x)),
-    "prod": lambda items, start=1: functools.reduce(operator.mul, items, start),
     "remainder": lambda x, y: x - y * jnp.rint(x / y),
 }
