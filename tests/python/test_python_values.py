@@ -431,3 +431,36 @@ def test_math_and_cmath_give_what_python_does(x, x64):
     found = stencil(lambda a: [fun(a[0]) for fun in expected], backend="xla")(np.array([x]))
     for (fun, value), ours in zip(expected.items(), found):
         np.testing.assert_allclose(np.ravel(ours), np.ravel(value), 1e-12, err_msg=repr(fun))
+
+
+@numba.njit
+def _copies_and_views(x):
+    grid = np.full((2, 2), x)
+    np.fill_diagonal(grid, 2 * x)
+    column, row, diagonal = (
+        np.ascontiguousarray(grid[:, 0]),
+        np.ascontiguousarray(grid[1]),
+        np.diag(grid),
+    )
+    column += 1
+    row += 10
+    diagonal += 100
+    return grid.sum() + column.sum() + diagonal.sum()
+
+
+@numba.vectorize(["f4(f4, f4)", "i2(i2, i2)"])
+def _ratio(x, y):
+    return x / y
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        _copies_and_views,
+        numba.njit(lambda x: _ratio(np.int16(x), np.int16(8))),
+        numba.njit(lambda x: 1 if (x > 2) is (x > 4) else 0),
+    ],
+)
+def test_copies_signatures_and_identity_are_as_in_numba(fun, backend):
+    values = np.float32([1, 3, 5])
+    assert stencil(lambda a: fun(a[0]), backend=backend)(values).tolist() == list(map(fun, values))

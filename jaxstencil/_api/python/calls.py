@@ -137,6 +137,12 @@ def _call_numpy(fun: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         out.write(..., _on_values(fun, args, kwargs))
         return out
     if args and isinstance(args[0], Array):
+        if fun is np.ascontiguousarray:
+            fun, first = np.asarray, args[0]
+            args = [first if first.layout.flags.c_contiguous else first.copy(), *args[1:]]
+        if fun is np.fill_diagonal and len(args) == 2 and not kwargs:
+            diagonal = np.diag_indices(min(args[0].shape), args[0].ndim)
+            return args[0].write(diagonal, plain(args[1]))
         if library.leaves_alone(fun, args[0].dtype, *args[1:], **kwargs):
             return args[0]
         if library.rearranges(fun) and not values.is_traced((args[1:], kwargs)):

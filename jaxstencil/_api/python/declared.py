@@ -11,6 +11,8 @@ import numpy as np
 
 from jaxstencil._api.python import library, values
 
+_LOSSY = 100
+
 
 def call_as(compiled: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
     """`run` is the Python function behind numba's `compiled` one."""
@@ -26,7 +28,10 @@ def call_as(compiled: Any, run: Callable[..., Any], args: Sequence[Any], kwargs:
     signatures = [x.signature for x in dispatcher.overloads.values()] if is_declared else []
     if not signatures:
         return run(*args, **kwargs)
-    signature = min(signatures, key=lambda x: sum(map(_distance, args, x.args)))
+    distance = lambda signature: sum(map(_distance, args, signature.args))
+    # A ufunc takes the first that loses nothing.
+    is_ufunc = dispatcher is not compiled
+    signature = min(signatures, key=lambda x: distance(x) // _LOSSY if is_ufunc else distance(x))
     names = dispatcher.py_func.__code__.co_varnames
     kinds = dict(zip(names, signature.args))
     kwargs = {name: _cast(x, kinds.get(name)) for name, x in kwargs.items()}
@@ -44,7 +49,7 @@ def _distance(x: Any, kind: Any) -> int:
     if (dtype := _dtype(kind)) is None or not values.is_numeric(x):
         return 0
     own = jnp.result_type(x)
-    return 0 if own == dtype else 1 if np.can_cast(own, dtype) else 100
+    return 0 if own == dtype else 1 if np.can_cast(own, dtype) else _LOSSY
 
 
 def _cast(x: Any, kind: Any) -> Any:

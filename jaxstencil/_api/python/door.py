@@ -38,7 +38,8 @@ _FIXES = {
         "For `np.bincount`, use `jnp.bincount` with a `length`."
     ),
     jax.errors.NonConcreteBooleanIndexError: (
-        f"A traced mask picks a number of elements that is not known. {arrays.NO_VARIABLE_SIZE}"
+        f"A traced mask picks a number of elements that is not known. Use `np.where`. "
+        f"{arrays.NO_VARIABLE_SIZE}"
     ),
     RecursionError: "A recursion that only a traced test would end goes on for ever. Write a loop.",
 }

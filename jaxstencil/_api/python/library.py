@@ -32,7 +32,7 @@ RANDOM = (
     "`jax.random.uniform(jax.random.fold_in(key, a.position[0]))`."
 )
 _TAKE_LISTS = "block column_stack concatenate dstack hstack select stack vstack"
-_REARRANGE = """array_split atleast_1d atleast_2d broadcast_to diag diagonal dsplit expand_dims flip
+_REARRANGE = """array_split atleast_1d atleast_2d broadcast_to diagonal dsplit expand_dims flip
     fliplr flipud hsplit moveaxis ravel reshape rollaxis rot90 split squeeze swapaxes transpose
     vsplit"""
 # NumPy's and SciPy's own ufuncs have no module.
@@ -97,7 +97,7 @@ def rearranges(fun: Any) -> bool:
 
 def leaves_alone(fun: Any, old: Any, dtype: Any = None, *others: Any, **named: Any) -> bool:
     """Whether this call gives back its first argument, whose dtype is `old`."""
-    if fun not in (np.asarray, np.asanyarray, np.ascontiguousarray) or others or named:
+    if fun not in (np.asarray, np.asanyarray) or others or named:
         return False
     canonical = jax.dtypes.canonicalize_dtype
     return dtype is None or canonical(as_dtype(dtype)) == canonical(old)

@@ -165,7 +165,9 @@ def compare(left: Any, link: tuple[str, Block], *others: tuple[str, Block]) -> A
         value = value if kind == "In" else operate("Not", value)
     elif "Is" not in kind:
         value = operate(kind, left, right)
-    elif isinstance(right, bool) and _is_bool(left) and values.is_traced(left):
+    elif all(_is_bool(x) and not np.ndim(x) for x in (left, right)) and values.is_traced(
+        (left, right)
+    ):
         suspects.confirm()
         value = left == right if kind == "Is" else left != right
     else:
