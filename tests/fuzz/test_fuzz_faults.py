@@ -92,3 +92,26 @@ def test_a_constant_that_is_transposed_and_back(dtype, any_backend, x64):
     np.testing.assert_array_equal(
         jax.jit(lambda: moved(constant))(), np.moveaxis(2 * constant, -1, 0)
     )
+
+
+def test_the_gradient_of_a_sweep_whose_test_is_an_exact_tie(backend):
+    """The second sweep finds the same times again. XLA then took neither side of the `if`."""
+
+    def arrival(time, slowness):
+        a, b = min(time[-1, 0], time[1, 0]), min(time[0, -1], time[0, 1])
+        h = slowness[0, 0]
+        new = min(a, b) + h if abs(a - b) >= h else (a + b + (2 * h * h - (a - b) ** 2) ** 0.5) / 2
+        return new if new < time[0, 0] else time[0, 0]
+
+    def total(slowness):
+        time = jnp.full(slowness.shape, 100.0).at[0, 0].set(0)
+        for back in False, True:
+            options = {"boundary": "edge", "reverse": back, "backend": backend}
+            time = jaxstencil.sweep(arrival, **options)(time, slowness)
+        return time.sum()
+
+    # The times are proportional to the slowness, so Euler's identity gives the gradient's sum.
+    evaluate = jax.jit(jax.value_and_grad(total))
+    for slowness in 0.1 + np.random.default_rng(0).random((10, 13, 19), np.float32):
+        value, gradient = evaluate(slowness)
+        np.testing.assert_allclose((gradient * slowness).sum(), value, rtol=1e-5)

@@ -28,7 +28,7 @@ from jaxstencil.lowering.triton.memory import all_of
 from jaxstencil.lowering.triton.source import Value
 from jaxstencil.lowering.triton.tile import Tile, partial_sums
 from jaxstencil.lowering.triton.tiling import Tiling, schedule
-from jaxstencil.lowering.xla import order
+from jaxstencil.lowering.xla import order, rounding
 
 # Loads and stores in one version of the body. Triton takes a second for 80, and a minute for 400.
 _MOST_UNROLLED = 32
@@ -85,6 +85,7 @@ def _one_pass(kernel: Kernel, arrays: Sequence[Any], *, interpret: bool) -> list
         interpret=interpret,
         warps=tiling.warps,
         largest_index=kernel.largest_index,
+        fuses_products=not rounding.compared(kernel.body, rounding.TESTS),
     )
     return [
         x.sum(axes, dtype=x.dtype) if axes else x for x, axes in zip(results, kernel.summed_axes)

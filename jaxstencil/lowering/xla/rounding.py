@@ -2,15 +2,16 @@
 
 It multiplies by a reciprocal in place of dividing, so 41 / 41 falls short of 1 and is truncated to
 0. It may also compute a value twice, and fuse a product into a sum only once. The derivative of a
-maximum then finds no value equal to that maximum, and divides by zero. On the CPU it hands large
-reductions to YNNPACK with the arithmetic before them, and there 8-bit integers saturate.
+maximum then finds no value equal to that maximum, and divides by zero. An adjoint, which repeats a
+cell's test for each of its reads, then sends a cotangent down neither side of a tie. On the CPU it
+hands large reductions to YNNPACK with the arithmetic before them, where 8-bit integers saturate.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,23 +24,33 @@ from jaxstencil._ir.graph import Step, Value
 
 Apply = Callable[[Step, Sequence[Any]], Sequence[Any]]
 
+TESTS = "eq", "ge", "gt", "le", "lt"
 _PRODUCTS = {"mul", "div", "square", "integer_pow"}
 _SATURATED = movement.MAY_WRAP | {"abs", "convert_element_type"}
 _HOLDERS = {"cond", "custom_jvp_call", "custom_vjp_call", "scan", "while"}
 
 
-def steadied(outputs: Sequence[Value], apply: Apply = graph.bind_step) -> Apply:
-    """`apply`, with true divisions, and with the products behind each test of equality rounded."""
-    tested: list[Value] = []
+def steadied(
+    outputs: Sequence[Value], apply: Apply = graph.bind_step, tests: Collection[str] = ("eq",)
+) -> Apply:
+    """`apply`, with true divisions, and with the products behind each of the `tests` rounded."""
+    tested = compared(outputs, tests)
+    behind = {value.step for value in graph.ancestors(tested)}
+    return lambda step, arguments: _steady(step, arguments, apply, rounds=step in behind)
+
+
+def compared(outputs: Sequence[Value], tests: Collection[str]) -> list[Value]:
+    """The floats that these `tests` compare with one another, and what holds such a test."""
+    found: list[Value] = []
+    is_test = functools.partial(_compares_floats, tests=tests)
     for value in graph.ancestors(outputs):
         if (step := value.step) is None:
             continue
-        if step.name == "eq" and all(map(_is_computed_float, step.inputs)):
-            tested += step.inputs
-        elif step.name in _HOLDERS and graph.contains(step.eqn, _compares_floats):
-            tested.append(value)
-    behind = {value.step for value in graph.ancestors(tested)}
-    return lambda step, arguments: _steady(step, arguments, apply, rounds=step in behind)
+        if is_test(step.eqn) and not any(x.is_concrete for x in step.inputs):
+            found += step.inputs
+        elif step.name in _HOLDERS and graph.contains(step.eqn, is_test):
+            found.append(value)
+    return found
 
 
 def unfused(outputs: Sequence[Value], zero: Any) -> Apply:
@@ -111,15 +122,11 @@ def _with_hidden_divisor(x: Any, y: Any) -> list[Any]:
     return [x, jnp.where(x != x, x, y)]
 
 
-def _compares_floats(eqn: core.JaxprEqn) -> bool:
+def _compares_floats(eqn: core.JaxprEqn, tests: Collection[str] = ("eq",)) -> bool:
     is_float = lambda x: (
         not isinstance(x, core.Literal) and jnp.issubdtype(x.aval.dtype, jnp.floating)
     )
-    return eqn.primitive is lax.eq_p and all(map(is_float, eqn.invars))
-
-
-def _is_computed_float(value: Value) -> bool:
-    return value.step is not None and jnp.issubdtype(value.aval.dtype, jnp.floating)
+    return eqn.primitive.name in tests and all(map(is_float, eqn.invars))
 
 
 def _rounded(product: Any) -> Any:

@@ -25,7 +25,7 @@ from jaxstencil._ir.kernel import Kernel, Position, Read, Span, Tap, axes_varied
 from jaxstencil._ir.kernel_view import on_kernel
 from jaxstencil.lowering.registry import note, notes_without_repeats
 from jaxstencil.lowering.xla import order
-from jaxstencil.lowering.xla.rounding import steadied
+from jaxstencil.lowering.xla.rounding import TESTS, steadied
 
 _TILE_ELEMENTS = 1 << 20
 _ALWAYS_SLICED = 27
@@ -189,7 +189,7 @@ def _index_read(read: Any, cells: Any) -> Any:
 
 def _map_body(kernel: Kernel, values: dict[Read, Any], shape: Sequence[int]) -> list[Any]:
     """Each value has its window's axes, then those of the domain that it follows, then the rest."""
-    reads, apply = list(values), steadied(kernel.body)
+    reads, apply = list(values), steadied(kernel.body, tests=TESTS)
 
     def mapped(*arguments: Any) -> list[Any]:
         given = dict(zip(reads, arguments))
